@@ -23,6 +23,7 @@ mod soak;
 mod stacks;
 mod supervision;
 mod supervisors;
+mod traffic;
 
 use std::{path::PathBuf, process::ExitCode, time::Instant};
 
@@ -52,6 +53,8 @@ enum Work {
     Monitoring,
     /// The built-in balancer under wrk, compared with HAProxy
     Proxy,
+    /// Bad and good releases, and an autoscaled service, under wrk
+    Traffic,
     /// The demo stack under constant scaling and crashes
     Soak,
 }
@@ -95,6 +98,7 @@ fn main() -> ExitCode {
             Work::Latency => console::latency(&mut report),
             Work::Monitoring => monitoring::run(&mut report),
             Work::Proxy => proxy::run(&mut report, peers, before.as_deref()),
+            Work::Traffic => traffic::run(&mut report),
             Work::Soak => soak::run(&mut report, minutes),
         }
     }

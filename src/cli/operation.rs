@@ -131,8 +131,11 @@ impl Terminal {
 fn is_printed(step: &StepReport) -> bool {
     match step.state {
         StepState::Running => false,
-        // Every record waits for its dependencies. An instance waits only for a slow balancer.
-        StepState::Waiting => step.address.part().is_some(),
+        // Every record waits for its dependencies, which is no news. A canary and a slow balancer are.
+        StepState::Waiting => {
+            step.address.part().is_some()
+                || step.note.as_ref().is_some_and(|it| it.starts_with(StepReport::FOR_CANARY))
+        }
         state => (step.action, state) != (Action::Read, StepState::Done),
     }
 }

@@ -181,6 +181,8 @@ pub struct StepReport {
 impl StepReport {
     /// The maximum length of a note that is stored with the operation.
     pub const MAX_NOTE_CHARS: usize = 400;
+    /// How the note of a step that waits for a canary begins.
+    pub const FOR_CANARY: &str = "for the canary";
 
     pub fn running(address: Address, action: Action, started: Timestamp) -> Self {
         Self { address, action, state: StepState::Running, started, ended: None, note: None }

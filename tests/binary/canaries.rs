@@ -52,6 +52,7 @@ fn a_canary_gets_its_share_until_it_is_promoted(
     project.run("scale web 6").exits(0).says("waiting for `trueup promote web`");
     assert_eq!((pids_of(project, 4), pids_of(project, 2).len()), (canary.clone(), 6));
     wait_for_share(port, canary[0], 10);
+    wait_until("it says why it waits", || apply.printed().contains("then `trueup promote web`"));
     assert!(apply.is_running());
 
     kill_agents();

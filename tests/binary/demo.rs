@@ -152,27 +152,43 @@ fn the_demo_cleans_up_even_when_killed() {
 }
 
 #[test]
-fn a_newcomer_ships_a_bad_release_finds_the_cause_and_takes_it_back() {
+fn a_newcomer_sees_a_bad_release_stopped_takes_it_back_and_promotes_a_good_one() {
     let mut demo = Demo::start();
     demo.console.shows(&["✓ apply 309 created"]);
     demo.console.shows(&["SERVING", "/s, no errors"]);
     demo.console.shows(&["B ", "bad release"]);
     demo.console.press("B");
-    demo.console.shows(&["DEGRADED", "shop:", "% errors", "(release 3"]);
-    demo.console.shows(&["w go to cause", "F roll back release 3"]);
-    demo.console.press("w");
-    demo.console.shows(&["ERROR", "cannot load the basket"]);
-    demo.console.shows(&["✓ set var.release = 3"]);
+    demo.console.shows(&["release 2 still serves, rollout stopped: release 3:"]);
+    demo.console.shows(&["w go to cause", "F roll back web"]);
+    demo.console.shows(&["✗ set var.release = 3"]);
     demo.console.press("F");
     demo.console.shows(&["\"3\" → \"2\""]);
     demo.console.press("y");
-    demo.console.shows(&["SERVING", "was degraded for"]);
-
-    demo.console.press("w");
-    demo.console.shows(&["ago", "UTC", "DEGRADED", "% errors"]);
-    demo.console.press(":at now\r");
     demo.console.shows(&["SERVING"]);
+
+    demo.console.press("v4\r");
+    demo.console.shows(&["\"2\" → \"4\""]);
+    demo.console.press("y");
+    demo.console.shows(&["web: canary of release 4"]);
+    demo.console.press("P");
+    demo.console.shows(&["Roll release 4 out to all of service.web?"]);
+    demo.console.press("y");
+    demo.console.shows(&["✓ set var.release = 4"]);
     demo.console.press("q");
     assert_eq!(demo.console.exit_code(), 0);
     demo.assert_nothing_is_left();
+}
+
+#[test]
+fn the_count_follows_a_rush_of_visitors() {
+    let mut demo = Demo::start();
+    demo.console.shows(&["✓ apply 309 created"]);
+    demo.console.shows(&["L rush"]);
+    demo.console.press("L");
+    wait_until("there are more instances", || demo.web_servers() > 4);
+    demo.console.shows(&["L end the rush"]);
+    demo.console.press("L");
+    wait_until("there are few again", || demo.web_servers() <= 3);
+    demo.console.press("q");
+    assert_eq!(demo.console.exit_code(), 0);
 }

@@ -370,7 +370,10 @@ fn counts(row: Row, console: &Console, record: &Record) -> Row {
     let autoscaler = rollout::autoscaler_word(console, record).filter(|_| staged.is_empty());
     let (severity, autoscaler) = autoscaler.unwrap_or((Severity::Faint, ""));
     if !instances.is_empty()
-        && instances.len() + staged.width() + usize::from(!staged.is_empty()) + autoscaler.len()
+        && instances.len()
+            + staged.width()
+            + autoscaler.len()
+            + usize::from(!staged.is_empty() || !autoscaler.is_empty())
             <= row.left()
     {
         row = symbols::instances(row, console, &record.address, instances.iter()).gap(1);
@@ -387,6 +390,7 @@ fn counts(row: Row, console: &Console, record: &Record) -> Row {
         versions.into_iter().map(|(_, name)| name).filter(|_| staged.is_empty()).collect();
     row.text(Role::Staged, staged)
         .fitting(severity, autoscaler)
+        .gap(usize::from(!autoscaler.is_empty()))
         .fitting(Severity::Warning, if shown { format!("↻{restarts} ") } else { String::new() })
         .fitting(Severity::Faint, versions.join(" → "))
 }

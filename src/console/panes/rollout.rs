@@ -63,5 +63,5 @@ pub fn autoscaler(page: &mut Page, console: &Console, record: &Record) {
 pub fn autoscaler_word(console: &Console, record: &Record) -> Option<(Severity, &'static str)> {
     let own = autoscaler_of(console, record)?;
     let severity = if own.severity == Severity::Warning { own.severity } else { Severity::Faint };
-    Some((severity, if own.paused_by.is_some() { "paused " } else { "auto " }))
+    Some((severity, if own.paused_by.is_some() { "paused" } else { "auto" }))
 }

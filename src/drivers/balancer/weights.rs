@@ -62,7 +62,7 @@ mod tests {
 
     #[test]
     fn a_share_beyond_the_highest_weight_gets_that_weight() {
-        assert_eq!(share_of(1, 768, 50).round(), 25.0);
+        assert!((share_of(1, 768, 50) - 25.0).abs() < 0.01);
     }
 
     #[test]

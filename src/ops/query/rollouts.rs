@@ -48,7 +48,7 @@ impl RolloutView {
         let rollout = state.rollouts.get(service)?;
         let (compared, name) = (guarded::comparison(state, service, rollout), &rollout.new_name);
         let is_watched = rollout.canary().is_some_and(|it| compared.watched() >= it.watch.0);
-        let (stage, severity, message) = match &rollout.stage {
+        let (word, severity, message) = match &rollout.stage {
             RolloutStage::Canary(canary) => {
                 let progress = match (is_watched, canary.is_manual) {
                     (false, _) => format!(
@@ -66,7 +66,7 @@ impl RolloutView {
         };
         let (new, old) = guarded::serving(state, service, rollout);
         Some(Self {
-            stage,
+            stage: word,
             message,
             needs_promotion: is_watched && rollout.canary().is_some_and(|it| it.is_manual),
             old: VersionView::new(&rollout.old_name, old, compared.old),

@@ -22,6 +22,7 @@ use crate::{
         TargetReport, Verb, place::ON,
     },
     ops::{remote::GRACE, stack::error::Result},
+    os::clock,
     store::{State, StoreError, Txn, Watch, keys},
 };
 
@@ -76,8 +77,13 @@ impl<'a> Follower<'a> {
             return Ok(Self { run, view: watch::channel(View::default()).1, _task: None });
         }
         run.progress.edit(|own| own.follows = scope.iter().take(MAX_LISTED).cloned().collect());
-        let mut ranges =
-            keys::under(&[keys::CONVERGENCE, keys::TARGETS, keys::OPERATIONS, keys::PRESENCES]);
+        let mut ranges = keys::under(&[
+            keys::CONVERGENCE,
+            keys::TARGETS,
+            keys::ROLLOUTS,
+            keys::OPERATIONS,
+            keys::PRESENCES,
+        ]);
         ranges.extend(keys::of_kinds(kinds.with_places()));
         let state = State::load(run.store(), &ranges).await?;
         let watch = run.store().watch(&ranges, state.revision);
@@ -136,6 +142,7 @@ impl<'a> Follower<'a> {
         let limit =
             self.run.limits.timeout.or_else(|| view.borrow().state.records.get(address)?.timeout());
         let settled = async {
+            let mut canary = None;
             loop {
                 let needs_agent = |state: &State| {
                     !here.shared
@@ -161,6 +168,9 @@ impl<'a> Follower<'a> {
                     return verdict;
                 }
                 self.show_wait(address);
+                if until == Until::Settled {
+                    self.show_canary(address, &mut canary);
+                }
             }
         };
         let limit = limit.unwrap_or(Duration::MAX);
@@ -200,6 +210,26 @@ impl<'a> Follower<'a> {
                 }
             }
         });
+    }
+
+    /// Says what the service's canary is waiting for, if that differs from what was `shown` last.
+    fn show_canary(&self, address: &Address, shown: &mut Option<String>) {
+        let note = self.view.borrow().state.rollouts.get(address).and_then(|rollout| {
+            let (canary, name) = (rollout.canary()?, &rollout.new_name);
+            let end = if canary.is_manual {
+                format!(", then `trueup promote {}`", address.name())
+            } else {
+                String::new()
+            };
+            Some(format!("{} of {name}: {} of watching{end}", StepReport::FOR_CANARY, canary.watch))
+        });
+        if note.is_some() || shown.is_some() {
+            self.run.progress.note(address, note.as_deref().unwrap_or_default());
+        }
+        if std::mem::replace(shown, note.clone()) != note && note.is_some() {
+            let step = StepReport::running(address.clone(), Action::Update, clock::now());
+            self.run.progress.relay(&StepReport { state: StepState::Waiting, note, ..step });
+        }
     }
 
     /// Returns whether another operation may still run the step that a blocked record needs. One

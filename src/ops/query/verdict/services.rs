@@ -193,10 +193,13 @@ impl<'a> Service<'a> {
         let healthy: Vec<_> =
             self.instances.iter().filter(|it| it.state == ProcessState::Healthy).collect();
         let serves = shared_label(&healthy).map(|label| format!("{} still serves, ", label.name()));
-        let message = format!("{}{}", serves.unwrap_or_default(), first_line(why));
+        let rollout = self.evidence.state.rollouts.get(address);
+        let evidence = rollout.and_then(|it| it.failure()).filter(|it| it.fails_requests);
+        let why = evidence
+            .map_or_else(|| first_line(why), |it| format!("rollout stopped: {}", it.reason));
+        let message = format!("{}{why}", serves.unwrap_or_default());
         let cause = Cause::new(address, Level::Warning, message);
         // The record may have been scaled since the deploy.
-        let rollout = self.evidence.state.rollouts.get(address);
         match (self
             .rollback_of(record.revision, rollout.map_or(record.changed_at, |it| it.deployed)))
         .filter(|_| !healthy.is_empty() && record.serial > 1)
