@@ -48,8 +48,8 @@ pub struct Canary {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RolloutFailure {
-    /// The hash of the version and its health and rollout settings. If it changes, the rollout is
-    /// retried.
+    /// The hash of the version and its health and rollout settings, without its restarts. If it
+    /// changes, the rollout is retried.
     pub attempt: Hash,
     /// Only a request made after this revision resumes the rollout.
     pub at: Revision,
@@ -110,6 +110,10 @@ pub struct Comparison {
     pub watched_ms: u64,
     /// The evidence that the new version fails more often, as the logarithm of a likelihood ratio.
     pub score: f64,
+    /// How long the new version has had a request open and has replied to none.
+    pub silent_ms: u64,
+    /// Whether either version has had a request lately, even if they are far apart.
+    pub is_in_use: bool,
     /// The service's requests in the last few seconds, up to a small number.
     pub recent: u64,
 }
@@ -122,6 +126,8 @@ impl Comparison {
         self.watched_ms = self.watched_ms.max(other.watched_ms);
         // One outage can mislead all agents in the same second, so their scores do not add up.
         self.score = self.score.max(other.score);
+        self.silent_ms = self.silent_ms.max(other.silent_ms);
+        self.is_in_use |= other.is_in_use;
         self.recent += other.recent;
     }
 

@@ -96,6 +96,7 @@ fn an_operator_wins_until_the_count_is_handed_back() {
     console.shows(&["service.web", "6/6", "auto"]);
     console.press("-\r");
     console.shows(&["service.web", "5/5", "paused"]);
+    project.run("rollback web --yes").exits(2).says("`trueup scale web auto` undoes that");
     project.run("scale web auto").exits(0);
     wait_for_count(&project, 6);
     project.run("history web").exits(0).says("autoscaler resumed");

@@ -171,6 +171,23 @@ fn a_change_whose_canary_is_rolled_back_fails() {
 }
 
 #[test]
+fn other_commands_do_not_hang_on_a_canary_and_its_deletion_fails_the_deploy() {
+    let project = Project::applied(&shop(EDGE, MANUAL));
+    let apply = deploy_canary(&project, 4);
+    project.run("restart web[1]").exits(2).says("has a canary");
+    project.run("set web rollout.share=50").exits(0).says("trueup promote web");
+    wait_for_share(project.balancers()[0].1, pids_of(&project, 4)[0], 50);
+    wait_until("it says why it waits", || apply.printed().contains("for the canary"));
+    project.run("delete route.shop --yes").exits(0);
+    project.run("delete web --yes").exits(0);
+    apply.finish().exits(1).says("deleted before its canary was promoted");
+
+    project.run("apply --yes").exits(0);
+    project.run("stop web").exits(0);
+    project.run("plan --var release=5").exits(0).says("its new version gets no canary");
+}
+
+#[test]
 fn the_plan_says_where_only_health_is_judged_and_refuses_what_cannot_work() {
     let file = "[balancer.edge]\nkind = 'file'\npath = 'members'\nline = '{address}:{port}'";
     let project = Project::new(&shop(file, MANUAL));

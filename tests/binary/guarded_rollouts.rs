@@ -84,6 +84,20 @@ fn a_service_that_already_fails_can_be_rolled_out_and_fixed() {
 }
 
 #[test]
+fn a_restart_retries_a_stopped_release_once() {
+    let project = Project::applied(&shop(EDGE, ""));
+    let (pids, _users) = (project.pids(), Load::of_users(project.balancers()[0].1));
+    project.run("apply --yes --var release=3").exits(1);
+    for restart in ["restart web[1]", "restart web"] {
+        let retried = project.run(restart).exits(1);
+        retried.says("created");
+        retried.says("is withdrawn");
+        project.run("scale web 4").exits(0).says("requests failed");
+        assert_eq!((project.pids(), &rollout(&project)["stage"]), (pids.clone(), &"failed".into()));
+    }
+}
+
+#[test]
 fn a_bad_instance_that_has_replaced_an_old_one_is_replaced_in_turn() {
     let project = Project::applied(&shop(EDGE, "rollout = { stop_first = true }"));
     let port = project.balancers()[0].1;

@@ -173,6 +173,12 @@ impl BalancerDriver for ModelBalancer {
         self.caller.effect("a balancer is written", write).await
     }
 
+    /// A real balancer forgets a member's weight together with the member.
+    async fn release(&self, pool: &str, members: &Endpoints) -> Result<()> {
+        let change = PoolChange { weights: Some([].into()), ..PoolChange::draining(members) };
+        self.change(pool, change).await.map(drop)
+    }
+
     async fn drain(&self, pool: &str, members: &Endpoints) -> Result<Endpoints> {
         Ok(&self.read(pool).await?.draining & members)
     }

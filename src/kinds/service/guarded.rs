@@ -85,8 +85,12 @@ pub fn comparisons<'a>(
 pub fn comparison(state: &State, service: &Address, rollout: &GuardedRollout) -> Comparison {
     let mut all = Comparison { began: rollout.began, ..Comparison::default() };
     for (agent, own) in comparisons(state, service, rollout) {
-        let recent = if placement::is_unreachable(state, &agent) { 0 } else { own.recent };
-        all.add(&Comparison { recent, ..own.clone() });
+        // An agent that is gone has no news of the traffic to wait for.
+        if placement::is_unreachable(state, &agent) {
+            all.add(&Comparison { recent: 0, is_in_use: false, silent_ms: 0, ..own.clone() });
+        } else {
+            all.add(own);
+        }
     }
     all
 }

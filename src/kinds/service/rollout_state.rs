@@ -37,6 +37,9 @@ pub struct Halt {
     /// The hash of the version and its health and rollout settings. If it changes, the rollout is
     /// retried.
     pub attempt: Hash,
+    /// See [`Version::settings`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub settings: Option<Hash>,
     /// Only a request made after this revision resumes the rollout.
     pub at: Revision,
     pub reason: String,
@@ -49,6 +52,19 @@ pub struct Batch {
     pub indices: BTreeSet<u32>,
     /// Whether these indices already had instances.
     pub replaces: bool,
+}
+
+impl Halt {
+    pub fn new(version: &Version, at: Revision, reason: String) -> Self {
+        Self { attempt: version.attempt(), settings: Some(version.settings()), at, reason }
+    }
+
+    /// Returns whether `wanted` is what has failed. A restart retries a failed version by a request,
+    /// so that withdrawing the restart does not retry it once more.
+    pub fn is_about(&self, wanted: &Version, good: Option<&Version>) -> bool {
+        let is_new = good.is_some_and(|good| good.fixed != wanted.fixed);
+        self.attempt == wanted.attempt() || (is_new && self.settings == Some(wanted.settings()))
+    }
 }
 
 impl RolloutState {

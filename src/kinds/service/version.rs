@@ -92,8 +92,13 @@ impl Version {
         Hash::of_fields(&fields::of(&rollout_inputs))
     }
 
+    /// Like [`Self::attempt`], but the same on every host and after every restart.
+    pub fn settings(&self) -> Hash {
+        Self { restarts: Restarts::default(), ..self.portable() }.attempt()
+    }
+
     /// Returns this version without what differs from host to host.
-    pub fn portable(&self) -> Self {
+    fn portable(&self) -> Self {
         Self { fixed: Fingerprinted { address: None, ..self.fixed.clone() }, ..self.clone() }
     }
 

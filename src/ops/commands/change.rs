@@ -10,7 +10,7 @@ use crate::{
         service::{self, autoscale},
         var,
     },
-    model::{Address, Ask, Fields, Record, Revision, TargetReport, Verb, fields, text},
+    model::{Address, Ask, Fields, Place, Record, Revision, TargetReport, Verb, fields, text},
     ops::{
         plan::scaling,
         query::history,
@@ -32,7 +32,8 @@ use crate::{
         },
     },
     os::retry::{RetryPolicy, retry_on_conflict},
-    store::{State, Stored, Txn, keys},
+    runtime::spec::LAUNCH_FIELDS,
+    store::{Range, State, Stored, Txn, keys},
 };
 
 /// How long to retry a write that keeps conflicting with others.
@@ -72,6 +73,12 @@ async fn change_at(
     edit: &Edit,
     guard: &Guard,
 ) -> Result<Summary> {
+    let has_canary = has_canary(run, address).await?;
+    if has_canary && edit.verb() == Verb::Restart {
+        return Err(Error::Invalid(format!(
+            "{address} has a canary; promote it or roll it back before you restart"
+        )));
+    }
     let (before, after) = commit(run, address, edit, guard).await?;
     let earlier = before.as_ref().map(|before| before.spec.clone()).unwrap_or_default();
     let changed = match fields::diff(&earlier, &after.spec) {
@@ -116,7 +123,14 @@ async fn change_at(
             address.name()
         ));
     }
-    converge(run, before.as_ref(), &after, edit, &mut summary)
+    // A change that leaves the canary's version as it is does not wait for its promotion.
+    let edits = fields::diff(&earlier, &after.spec);
+    let is_beside_canary = has_canary
+        && edit.verb() == Verb::Set
+        && after.spec["rollout"]["promote"] == "manual"
+        && service::has_canary(&after.spec)
+        && !edits.iter().any(|it| fields::is_among(&it.field, LAUNCH_FIELDS));
+    converge(run, before.as_ref(), &after, (edit, is_beside_canary), &mut summary)
         .await
         .map_err(Error::after_commit)?;
     if let (Edit::Restart(_), Some(before)) = (edit, &before) {
@@ -131,6 +145,14 @@ async fn change_at(
         execute::fail_if_superseded(run, own, &mut summary).await.map_err(Error::after_commit)?;
     }
     Ok(summary)
+}
+
+async fn has_canary(run: &Run<'_>, address: &Address) -> Result<bool> {
+    if address.kind() != service::KIND {
+        return Ok(false);
+    }
+    let state = State::load(run.store(), &[Range::Key(keys::rollout(address))]).await?;
+    Ok(state.rollouts.values().any(|rollout| rollout.canary().is_some()))
 }
 
 /// Commits the edit and returns the record before and after. Each attempt rereads the record,
@@ -243,7 +265,7 @@ async fn converge(
     run: &Run<'_>,
     before: Option<&Stored<Record>>,
     record: &Stored<Record>,
-    edit: &Edit,
+    (edit, is_beside_canary): (&Edit, bool),
     summary: &mut Summary,
 ) -> Result<()> {
     let address = &record.address;
@@ -256,7 +278,7 @@ async fn converge(
     let routes: BTreeSet<_> =
         referrers.iter().filter(|other| other.kind() == route::KIND).cloned().collect();
     // No record uses a count as an input, so only other changes have dependants to update.
-    if !edit.is_count() {
+    if !edit.is_count() && !is_beside_canary {
         scope.extend(records::with_referrers(run.store(), referrers).await?);
     }
     let outdated = if edit.is_count() { 0 } else { scaling::outdated(run.stack, record).await? };
@@ -268,6 +290,7 @@ async fn converge(
     let follower = Follower::counting(run, &(&scope | &routes), counted).await?;
     if run.stack.kinds.is_delegated(address) {
         let until = match before.map(|before| service::desired(&before.spec)) {
+            _ if is_beside_canary => Until::Counted,
             _ if !edit.is_count() => Until::Settled,
             Some(0) if service::desired(&record.spec) > 0 => Until::Started,
             _ => Until::Counted,
@@ -279,7 +302,15 @@ async fn converge(
             Verb::Start | Verb::Stop => Ask::Retry,
             _ => Ask::Resume,
         };
-        let revision = if written { record.revision } else { follower.ask([address], ask).await? };
+        // A restart also retries a rollout that has failed.
+        let retries = edit.verb() == Verb::Restart
+            && address.kind() == service::KIND
+            && !record.places().iter().any(Place::is_cluster);
+        let revision = if written && !retries {
+            record.revision
+        } else {
+            follower.ask([address], ask).await?
+        };
         summary.add_wait(address, follower.wait(address, revision, until).await);
         summary.warnings.extend(follower.superseded_warning(record).filter(|_| !edit.is_count()));
         for route in &routes {

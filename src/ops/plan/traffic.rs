@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    engine::Plan,
+    engine::{Plan, Step},
     kinds::{
         balancer, route,
         service::{
@@ -12,6 +12,7 @@ use crate::{
         },
     },
     model::{Address, Record, fields, text},
+    runtime::spec::LAUNCH_FIELDS,
     store::State,
 };
 
@@ -37,6 +38,18 @@ pub fn warnings(
             let balancers: BTreeSet<_> = bindings.iter().filter_map(route::balancer_of).collect();
             warnings.extend(has_canary.then(|| about_canary(state, address, &balancers)).flatten());
             warnings.extend(about_requests(state, record, &balancers));
+        }
+        let was_applied = state.entry(address).is_some_and(|it| it.applied.is_some());
+        let is_new = |step: &Step| {
+            step.address == *address
+                && step.edits.iter().any(|it| fields::is_among(&it.field, LAUNCH_FIELDS))
+        };
+        if has_canary
+            && was_applied
+            && state.parts(address).all(|it| it.group)
+            && plan.steps.iter().any(is_new)
+        {
+            warnings.push(format!("{address} has no instance, so its new version gets no canary"));
         }
         warnings.extend(about_count(record, before.records.get(address).map(|it| &it.value)));
     }

@@ -221,6 +221,7 @@ pub async fn earlier_spec(
     if to.is_none() {
         refuse_if_changed_by_variable(&changes)?;
     }
+    let was_scaled = changes.last().is_some_and(|it| !it.change.is_substantial());
     let specs: Vec<_> = (changes.into_iter().rev())
         .filter_map(|ChangeWithVerdict { change, .. }| change.revision.zip(change.spec))
         .collect();
@@ -237,7 +238,13 @@ pub async fn earlier_spec(
             now.spec != restored
         }),
     };
+    let is_paused = now.as_ref().is_some_and(|it| it.autoscaling.paused.is_some());
     match (specs.iter().find(is_it).cloned(), to) {
+        // Its count is no part of a rollback, which would therefore undo the change before.
+        (Some((revision, _)), None) if is_paused && was_scaled => Err(Error::Invalid(format!(
+            "{address} was last scaled by hand; `trueup scale {} auto` undoes that, and --to {revision} undoes the change before it",
+            address.name()
+        ))),
         (Some((revision, spec)), _) => Ok((revision, spec, now)),
         (None, Some(to)) => Err(Error::Invalid(format!(
             "the history of {address} has no spec at revision {to}; it has {}",

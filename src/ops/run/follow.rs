@@ -142,7 +142,7 @@ impl<'a> Follower<'a> {
         let limit =
             self.run.limits.timeout.or_else(|| view.borrow().state.records.get(address)?.timeout());
         let settled = async {
-            let mut canary = None;
+            let (mut canary, mut had_canary) = (None, false);
             loop {
                 let needs_agent = |state: &State| {
                     !here.shared
@@ -164,12 +164,17 @@ impl<'a> Follower<'a> {
                     verdict.is_some()
                 });
                 drop(timeout(AGENT_CHECK_INTERVAL, has_verdict).await);
+                if had_canary && !view.borrow().state.records.contains_key(address) {
+                    return Err("it was deleted before its canary was promoted".to_owned());
+                }
                 if let Some(verdict) = verdict {
                     return verdict;
                 }
                 self.show_wait(address);
                 if until == Until::Settled {
                     self.show_canary(address, &mut canary);
+                    had_canary |=
+                        canary.is_some() && view.borrow().state.records.contains_key(address);
                 }
             }
         };

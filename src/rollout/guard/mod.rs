@@ -33,12 +33,20 @@ const ENOUGH_REQUESTS: u64 = 50;
 const FIRST_LOOK: Duration = Duration::from_secs(10);
 /// A rollout waits up to this long, after a canary's watch, while its new version looks worse.
 const SECOND_LOOK: Duration = Duration::from_mins(1);
+/// It waits up to this long if the new version's error rate is higher by [`WIDE_MARGIN`], so that
+/// even sparse traffic can show a version that fails most requests.
+const LONG_LOOK: Duration = Duration::from_mins(5);
+const WIDE_MARGIN: f64 = 0.25;
+/// Neither wait goes on once no request has come for this long.
+const UNUSED_AFTER: Duration = Duration::from_secs(15);
 /// A service has traffic if it had [`BUSY`] requests in this time.
 pub const RECENT: Duration = Duration::from_secs(3);
-const BUSY: u64 = 6;
+const BUSY: u64 = 2;
 
 /// A version hangs if it has left this many requests unanswered, and at least half of all.
 const STUCK_REQUESTS: u64 = 4;
+/// Fewer count too, once it has replied to nothing for this long. They may be all the clients.
+const SILENT_FOR: Duration = Duration::from_secs(30);
 
 /// A canary is slow if it takes this many times as long, and [`SLOW_MARGIN`] more. A mean must be
 /// further off than a percentile, because one long request can move it.
@@ -54,6 +62,7 @@ pub struct Comparer {
     pub comparison: Comparison,
     /// The new and the old version's requests that are not in the score yet, and their time.
     unscored: ([Counts; 2], Duration),
+    unused_for: Duration,
 }
 
 /// What a balancer saw in about one second in which the new version was serving.
@@ -78,8 +87,16 @@ impl Comparer {
         let own = &mut self.comparison;
         let (before, warm_up) = (own.watched(), warm_up(watch.unwrap_or_default()));
         // Time that can change no decision is not counted, so that an idle canary writes nothing.
-        let watched = (before + span).min(before.max(watch.unwrap_or_default() + SECOND_LOOK));
-        own.watched_ms = watched.as_millis().try_into().unwrap_or(u64::MAX);
+        let longest = watch.unwrap_or_default() + extra_wait(own).max(SECOND_LOOK);
+        let watched = (before + span).min(before.max(longest));
+        own.watched_ms = millis(watched);
+        let is_silent =
+            |[new, _]: &[VersionTraffic; 2]| new.in_flight > 0 && new.counts.requests == 0;
+        let silent_ms = (own.silent_ms + millis(span)).min(millis(SILENT_FOR));
+        own.silent_ms = if traffic.as_ref().is_some_and(is_silent) { silent_ms } else { 0 };
+        let has_requests = traffic.iter().flatten().any(|it| it.counts.requests > 0);
+        self.unused_for = if has_requests { Duration::ZERO } else { self.unused_for + span };
+        own.is_in_use = has_requests || (own.is_in_use && self.unused_for < UNUSED_AFTER);
         if before <= warm_up && warm_up < watched {
             (own.new.counts.latency, own.old.counts.latency) = Default::default();
         }
@@ -99,6 +116,26 @@ impl Comparer {
             own.score = (own.score + evidence(new, old).min(MOST_AT_ONCE)).max(0.0);
             self.unscored = Default::default();
         }
+    }
+}
+
+fn millis(span: Duration) -> u64 {
+    span.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+/// Returns by how much the new version's error rate is the higher one, if the score says so too.
+fn excess(Comparison { new, old, score, .. }: &Comparison) -> f64 {
+    let [new, old] = [new, old].map(|it| it.counts.error_rate().unwrap_or(0.0));
+    if *score > 0.0 { new - old } else { 0.0 }
+}
+
+/// Returns how long to wait for more evidence against a version that looks worse.
+fn extra_wait(comparison: &Comparison) -> Duration {
+    match excess(comparison) {
+        _ if !comparison.is_in_use => Duration::ZERO,
+        WIDE_MARGIN.. if comparison.new.counts.errors > 1 => LONG_LOOK,
+        MARGIN.. => SECOND_LOOK,
+        _ => Duration::ZERO,
     }
 }
 
@@ -137,20 +174,20 @@ pub enum Judgement {
 }
 
 pub fn judge(rollout: &GuardedRollout, comparison: &Comparison) -> Judgement {
-    let (Comparison { new, old, score, recent, .. }, watched) = (comparison, comparison.watched());
+    let (Comparison { new, old, score, recent, silent_ms, .. }, watched) =
+        (comparison, comparison.watched());
     let GuardedRollout { new_name, old_name, .. } = rollout;
     let watch = rollout.canary().map(|canary| canary.watch.0);
-    let [new_rate, old_rate] = [new, old].map(|it| it.counts.error_rate().unwrap_or(0.0));
-    let looks_worse = *score > 0.0 && new_rate >= old_rate + MARGIN;
-    if looks_worse && *score >= CLEAR && new.counts.errors >= HANDFUL {
+    if excess(comparison) >= MARGIN && *score >= CLEAR && new.counts.errors >= HANDFUL {
         let [own, other] = [new, old].map(|it| {
             format!("{} of {}", it.counts.errors.min(it.counts.requests), it.counts.requests)
         });
         return Judgement::Worse(format!("{new_name}: {own} requests failed; {old_name}: {other}"));
     }
-    let looks_stuck = new.unanswered() >= new.counts.requests.max(STUCK_REQUESTS)
+    let looks_stuck = new.unanswered() >= new.counts.requests.max(1)
         && old.counts.requests >= STUCK_REQUESTS.max(10 * old.unanswered());
-    if looks_stuck && watched >= FIRST_LOOK {
+    let has_many = new.unanswered() >= STUCK_REQUESTS;
+    if looks_stuck && ((has_many && watched >= FIRST_LOOK) || *silent_ms >= millis(SILENT_FOR)) {
         let [own, other] = [new, old]
             .map(|it| format!("{} of {}", it.unanswered(), it.unanswered() + it.counts.requests));
         return Judgement::Worse(format!(
@@ -164,13 +201,10 @@ pub fn judge(rollout: &GuardedRollout, comparison: &Comparison) -> Judgement {
         return Judgement::Worse(format!("{new_name}: {what} latency {own}; {old_name}: {other}"));
     }
     let needs_requests = *recent >= BUSY && new.counts.requests < ENOUGH_REQUESTS;
-    let limit = match watch {
-        _ if looks_worse && *recent > 0 => watch.unwrap_or_default() + SECOND_LOOK,
-        Some(watch) if !looks_stuck => watch,
-        _ if looks_stuck || needs_requests => FIRST_LOOK.max(watch.unwrap_or_default()),
-        _ => Duration::ZERO,
-    };
-    if watched < limit { Judgement::Undecided } else { Judgement::Passed }
+    let first_look = if needs_requests && watch.is_none() { FIRST_LOOK } else { Duration::ZERO };
+    let limit = watch.unwrap_or_default() + extra_wait(comparison).max(first_look);
+    let may_hang = looks_stuck && (*silent_ms > 0 || (has_many && watched < FIRST_LOOK));
+    if watched < limit || may_hang { Judgement::Undecided } else { Judgement::Passed }
 }
 
 /// Returns a figure by which a canary is clearly slower, and the two versions' values of it.

@@ -39,7 +39,7 @@ fn decision(
         Some((second, judge(&rollout, &comparer.comparison)))
             .filter(|it| it.1 != Judgement::Undecided)
     };
-    (1..200).find_map(judged).unwrap()
+    (1..400).find_map(judged).unwrap()
 }
 
 fn worse(evidence: &str) -> Judgement {
@@ -89,6 +89,20 @@ fn a_handful_of_failures_stops_nothing() {
 }
 
 #[test]
+fn a_canary_that_fails_each_of_its_few_requests_is_watched_until_that_is_clear() {
+    let sparse = |second| {
+        let own = u64::from(second % 10 == 0);
+        [traffic(own, own, 5), traffic(0, 1 - own, 5)]
+    };
+    assert_eq!(
+        decision(WATCH, sparse),
+        (100, worse("release 3: 10 of 10 requests failed; release 2: 0 of 90"))
+    );
+    let ends = |second| sparse(second).map(|it| if second <= 30 { it } else { traffic(0, 0, 5) });
+    assert_eq!(decision(WATCH, ends), (45, Judgement::Passed));
+}
+
+#[test]
 fn the_wait_for_requests_depends_on_the_traffic() {
     let at = |rate| decision(None, |_| [traffic(0, rate, 5), traffic(0, 3 * rate, 5)]).0;
     assert_eq!([0, 1, 10, 1000].map(at), [1, 10, 5, 1]);
@@ -103,6 +117,14 @@ fn a_version_that_does_not_reply_is_stopped() {
     assert_eq!(
         decision(None, stuck),
         (10, worse("release 3: 8 of 8 requests got no reply; release 2: 0 of 24"))
+    );
+    let one_client = |second| {
+        let old = traffic(0, if second == 1 { 9 } else { 0 }, 5);
+        [VersionTraffic { in_flight: 1, ..VersionTraffic::default() }, old]
+    };
+    assert_eq!(
+        decision(None, one_client),
+        (30, worse("release 3: 1 of 1 requests got no reply; release 2: 0 of 9"))
     );
     let long_polls =
         |_| [8, 24].map(|in_flight| VersionTraffic { in_flight, ..traffic(0, in_flight / 8, 5) });

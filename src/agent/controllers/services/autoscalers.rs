@@ -51,7 +51,12 @@ pub fn reconcile(
     else {
         return;
     };
-    let Some(settings) = Autoscale::active(record) else { return };
+    let Some(mut settings) = Autoscale::active(record) else { return };
+    // A canary needs an instance to run beside.
+    if state.rollouts.get(address).is_some_and(|it| it.canary().is_some()) {
+        let (least, most) = settings.bounds.into_inner();
+        settings.bounds = least.max(1).min(most)..=most;
+    }
     // One agent decides. If two overlap for a moment, the compare-and-swap lets only one write.
     let decider = record.places().into_iter().find(|it| !placement::is_unreachable(state, it));
     if decider.as_ref() != Some(&cx.place) {

@@ -121,8 +121,9 @@ impl Comparing {
             self.comparer.add(second, rollout.canary().map(|it| it.watch.0));
         }
         let now = &self.comparer.comparison;
-        let is_routine =
-            now.watched_ms == before.watched_ms && now.recent == before.recent && now.score == 0.0;
+        let is_routine = now.watched_ms == before.watched_ms
+            && (now.recent, now.silent_ms) == (before.recent, before.silent_ms)
+            && now.score == 0.0;
         if !is_routine
             || self.published.as_ref().is_none_or(|(at, _)| at.elapsed() >= SLOW_PUBLISHING)
         {

@@ -54,9 +54,13 @@ impl Guard {
         let Some(applied) = applied.filter(|it| it.id() != wanted.id()) else {
             return self.rollout = None;
         };
-        let is_over = |it: &RolloutFailure| {
-            it.attempt != wanted.portable().attempt() || cx.is_resumed(service, it.at)
-        };
+        let is_over =
+            |it: &RolloutFailure| it.attempt != wanted.settings() || cx.is_resumed(service, it.at);
+        // As in `Halt::is_about`, a version that has failed stays so if only its restarts change.
+        let is_new = applied.id().launch != wanted.id().launch;
+        if let Some(failed) = self.rollout.as_mut().filter(|it| is_new && it.failure().is_some()) {
+            failed.version.restarts = wanted.id().restarts;
+        }
         self.rollout.take_if(|it| it.version != wanted.id() || it.failure().is_some_and(is_over));
         if self.rollout.is_none() && rollout_state.halted.is_none() {
             self.rollout = begin(cx, record, wanted, &applied);
@@ -95,11 +99,7 @@ impl Guard {
             }
             return;
         };
-        own.halted.get_or_insert_with(|| Halt {
-            attempt: wanted.attempt(),
-            at: *at,
-            reason: reason.clone(),
-        });
+        own.halted.get_or_insert_with(|| Halt::new(wanted, *at, reason.clone()));
         // This host had finished before the failure.
         if let Some((good, spec)) = own.previous.take() {
             (own.good, own.good_spec, placement.applied) = (Some(good), spec, None);
@@ -163,7 +163,7 @@ impl Guard {
 }
 
 fn failed(cx: &Context, wanted: &Version, reason: String, fails_requests: bool) -> RolloutStage {
-    let (attempt, at) = (wanted.portable().attempt(), cx.state.revision);
+    let (attempt, at) = (wanted.settings(), cx.state.revision);
     RolloutStage::Failed(RolloutFailure { attempt, at, reason, fails_requests })
 }
 

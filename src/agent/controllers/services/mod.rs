@@ -187,8 +187,9 @@ fn drop_obsolete_rollout_state(
 ) {
     let service = placement_entry.address.root();
     if let Some(wanted) = wanted {
+        let good = rollout_state.good.as_ref();
         let is_over =
-            |halt: &mut Halt| halt.attempt != wanted.attempt() || cx.is_resumed(&service, halt.at);
+            |halt: &mut Halt| !halt.is_about(wanted, good) || cx.is_resumed(&service, halt.at);
         let anew = rollout_state.halted.take_if(is_over).is_some();
         rollout_state.batch.take_if(|batch| anew || batch.version != wanted.fingerprint());
     } else if cx.instances(&service).next().is_none()

@@ -69,11 +69,10 @@ impl Steps<'_, '_> {
             }
             Move::Reject { slot, reason } => self.give_up(slot, StepState::Failed, reason),
             Move::Halt { index, reason } => {
-                self.rollout_state.halted = self.version.as_ref().map(|version| Halt {
-                    attempt: version.attempt(),
-                    at: self.cx.state.revision,
-                    reason: instance_failure_message(&self.address.with_part(index), &reason),
-                });
+                let reason = instance_failure_message(&self.address.with_part(index), &reason);
+                let at = self.cx.state.revision;
+                self.rollout_state.halted =
+                    self.version.as_ref().map(|version| Halt::new(version, at, reason));
             }
             Move::Abandon(slot) => {
                 self.give_up(slot, StepState::Skipped, "no longer needed".to_owned());
