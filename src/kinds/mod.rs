@@ -9,6 +9,7 @@ pub mod condition;
 #[cfg(test)]
 mod example;
 pub mod file;
+pub mod guarded;
 pub mod host;
 pub mod http;
 mod kind;

@@ -8,8 +8,8 @@ use tokio::time::Instant;
 use super::{Monitor, TICK};
 use crate::{
     kinds::{
-        placement, route,
-        service::{Instance, autoscale, guarded},
+        guarded, placement, route,
+        service::{Instance, autoscale},
     },
     model::{Address, Fields, Place, ProcessState, fields, secret_ref, text},
     monitor::{Contact, Load, Report, ReportRequest, Subject},

@@ -7,8 +7,8 @@ use crate::{
     drivers::balancer::PoolChange,
     engine::verify::{self, FlawKind},
     kinds::{
-        balancer, route,
-        service::{self, Instance, RolloutState, Version, guarded},
+        balancer, guarded, route,
+        service::{self, Instance, RolloutState, Version},
     },
     model::{Address, Endpoints, Entry, Record, StepStatus, fields},
     store::{State, keys},

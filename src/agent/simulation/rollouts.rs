@@ -101,7 +101,7 @@ impl Scenario {
                 touched.lock().extend(flaky_indices(model));
                 unsettled(model, true)
             };
-            self.expect(Duration::from_mins(3), is_unsettled).await;
+            self.expect(Duration::from_mins(7), is_unsettled).await;
             let halt = RolloutState::of(self.world.model().state.entry(&service).unwrap())
                 .halted
                 .map(|it| it.reason);

@@ -1,7 +1,6 @@
 //! `[service.NAME]`: a number of instances of one command, kept running by the agent.
 
 pub mod autoscale;
-pub mod guarded;
 mod label;
 mod rollout_state;
 mod spec;

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::{
-    kinds::service::guarded,
+    kinds::guarded,
     model::{
         Address, Span,
         rollout::{RolloutStage, VersionTraffic},

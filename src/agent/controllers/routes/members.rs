@@ -10,9 +10,9 @@ use crate::{
     agent::controllers::context::Context,
     drivers::balancer::weights::{self, Weights},
     kinds::{
-        placement,
+        guarded, placement,
         route::RouteBinding,
-        service::{self, Instance, guarded},
+        service::{self, Instance},
     },
     model::{
         Address, Endpoints, Entry, Place, ProcessState, fields, rollout::RolloutStage, secret_ref,

@@ -12,7 +12,7 @@ use crate::{
         reports,
         workers::{Next, Status, Workers},
     },
-    kinds::{placement, service::guarded},
+    kinds::{guarded, placement},
     model::{
         Address, Place, Revision,
         rollout::{Comparison, GuardedRollout, VersionTraffic},

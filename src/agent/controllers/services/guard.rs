@@ -7,8 +7,8 @@ use crate::{
     agent::controllers::context::{Blocker, Context, Reconciled},
     engine::Journal,
     kinds::{
-        placement,
-        service::{Halt, Label, RolloutState, Version, guarded},
+        guarded, placement,
+        service::{Halt, Label, RolloutState, Version},
     },
     model::{
         Address, Entry, Fields, Phase, Place, Record, Span, fields,

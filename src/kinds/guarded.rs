@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 
 use serde::Deserialize;
 
-use super::Version;
+use super::{
+    placement, route,
+    service::{self, Version},
+};
 use crate::{
-    kinds::{placement, route},
     model::{
         Address, Entry, Place, ProcessState,
         rollout::{Comparison, GuardedRollout},
@@ -42,7 +44,7 @@ pub fn canary_indices(
     rollout: &GuardedRollout,
 ) -> Option<BTreeSet<u32>> {
     let (count, record) = (rollout.canary()?.count as usize, state.records.get(service)?);
-    let (places, desired) = (record.places(), super::desired(&record.spec));
+    let (places, desired) = (record.places(), service::desired(&record.spec));
     let is_reachable = |place: &Place| !placement::is_unreachable(state, place);
     let place_of =
         |index| placement::of_index(&places, index).filter(|it| !placement::is_drained(state, it));
