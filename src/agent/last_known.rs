@@ -21,6 +21,7 @@ use super::{
     system::System,
 };
 use crate::{
+    drivers::balancer::{BalancerDriver, PoolChange},
     engine::within,
     kinds::{
         route::{self, RouteBinding},
@@ -119,8 +120,8 @@ impl LastKnown {
         let fill = async |bindings: &Vec<KnownBinding>| {
             while stop.run_until_cancelled(sleep(POLL_INTERVAL)).await.is_some() {
                 for binding in bindings {
-                    let _ =
-                        within(binding.binding.balancer.timeout(), binding.fill(&context)).await;
+                    let filled = binding.fill(&context, &stop);
+                    let _ = within(binding.binding.balancer.timeout(), filled).await;
                 }
             }
         };
@@ -156,10 +157,27 @@ impl KnownBinding {
         Some(known)
     }
 
-    async fn fill(&self, context: &SupervisorContext) -> Result<(), String> {
+    async fn fill(
+        &self,
+        context: &SupervisorContext,
+        stop: &CancellationToken,
+    ) -> Result<(), String> {
         let driver = context
             .system
             .balancer(&self.binding.balancer, self.address.part().unwrap_or_default());
+        // Once the store is back, the route may change, and a slow read must not lead to a write.
+        let change = stop.run_until_cancelled(self.change(context, &*driver)).await;
+        if let Some(change) = change.transpose()?.flatten() {
+            driver.change(&self.binding.pool, change).await?;
+        }
+        Ok(())
+    }
+
+    async fn change(
+        &self,
+        context: &SupervisorContext,
+        driver: &dyn BalancerDriver,
+    ) -> Result<Option<PoolChange>, String> {
         let found = driver.read(&self.binding.pool).await?;
         // A newly adopted process has not been checked yet, which is no reason to remove it.
         let own = self.own.iter().filter(|(id, endpoint)| match context.state_of(id) {
@@ -177,11 +195,6 @@ impl KnownBinding {
             others().zip(join_all(probes).await).filter(|(_, passes)| *passes).map(|(it, _)| it),
         );
         let owned = others().chain(self.own.iter().map(|&(_, endpoint)| endpoint)).collect();
-        if let Some(change) =
-            (RouteBinding { members, ..self.binding.clone() }).change(&found, &owned)
-        {
-            driver.change(&self.binding.pool, change).await?;
-        }
-        Ok(())
+        Ok(RouteBinding { members, ..self.binding.clone() }.change(&found, &owned))
     }
 }

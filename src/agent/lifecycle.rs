@@ -218,9 +218,10 @@ impl Fallback {
         Self { task, stop: stop.drop_guard() }
     }
 
-    async fn end(self) {
+    async fn end(mut self) {
         drop(self.stop);
-        let _ = timeout(STORE_TIMEOUT, self.task).await;
+        let _ = timeout(STORE_TIMEOUT, &mut self.task).await;
+        self.task.abort();
     }
 }
 

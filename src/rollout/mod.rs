@@ -35,6 +35,8 @@ pub struct Goal {
     pub batch_replaces: bool,
     /// While there is a canary: the only indices that may get the new version.
     pub canaries: Option<BTreeSet<u32>>,
+    /// Whether the desired version has failed.
+    pub is_halted: bool,
     /// Whether to return even healthy instances to the last good version.
     pub reverts: bool,
     pub timeout: Duration,

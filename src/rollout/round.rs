@@ -213,10 +213,18 @@ impl Round<'_> {
         // A batch of added indices can be larger than the batch size. If they got the good version
         // while the rollout waited, they take their turn like any other.
         let resumes_batch = goal.batch_replaces || goal.version_choice == VersionChoice::Holding;
+        let goes_back = |old: &Instance| match goal.version_choice {
+            VersionChoice::Holding if goal.is_halted => {
+                !old.is_healthy() || old.is_faulty || old.process.crashes > 0
+            }
+            // The rollout is only waiting, so one crash says nothing against its version.
+            VersionChoice::Holding => {
+                failure_reason(&old.process, goal.timeout, self.now).is_some()
+            }
+            _ => false,
+        };
         let is_due = |old: &&&Instance| {
-            (resumes_batch && goal.batch.contains(&old.slot.index))
-                || (goal.version_choice == VersionChoice::Holding
-                    && (!old.is_healthy() || old.is_faulty || old.process.crashes > 0))
+            (resumes_batch && goal.batch.contains(&old.slot.index)) || goes_back(old)
         };
         let mut due: BTreeSet<u32> =
             outdated.iter().filter(is_due).map(|old| old.slot.index).collect();

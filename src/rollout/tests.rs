@@ -16,6 +16,7 @@ fn goal(count: u32, version_choice: VersionChoice) -> Goal {
         batch_size: 1,
         batch: BTreeSet::new(),
         canaries: None,
+        is_halted: false,
         reverts: false,
         timeout: 60 * SECOND,
         min_healthy: Duration::ZERO,
@@ -34,7 +35,7 @@ fn trying(count: u32, batch: &[u32]) -> Goal {
 }
 
 fn halted(count: u32, batch: &[u32]) -> Goal {
-    Goal { version_choice: VersionChoice::Holding, ..trying(count, batch) }
+    Goal { version_choice: VersionChoice::Holding, is_halted: true, ..trying(count, batch) }
 }
 
 /// An instance's version: whether it is current, and whether it is the last good one.
@@ -232,6 +233,14 @@ fn a_halted_rollout_reverts_its_last_batch_and_crashed_instances_and_scales_on_t
         moves(&halted(5, &[2, 3]), &instances),
         [Move::Retire(slot(3, 2)), Move::Start(4), Move::Start(1), Move::Start(2)]
     );
+}
+
+#[test]
+fn a_waiting_rollout_keeps_a_new_instance_that_has_crashed_once() {
+    let mut instances = [serving(0, 2, FAILED), crashing(serving(1, 2, FAILED))];
+    instances[0].process.crashes = 1;
+    assert_eq!(moves(&goal(2, VersionChoice::Holding), &instances), [Move::Start(1)]);
+    assert_eq!(moves(&halted(2, &[]), &instances), [Move::Start(0), Move::Start(1)]);
 }
 
 #[test]

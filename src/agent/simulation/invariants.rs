@@ -26,6 +26,12 @@ fn is_halted(state: &State, service: &Address) -> bool {
     state.entry(service).is_some_and(|group| RolloutState::of(group).halted.is_some())
 }
 
+fn runs_good_version(state: &State, entry: &Entry) -> bool {
+    let good = state.entry(&entry.address.root()).and_then(|it| RolloutState::of(it).good);
+    let running: Instance = fields::parse(&entry.inputs).unwrap();
+    good.is_some_and(|it| it.is_run_by(&running, entry.address.index().unwrap()))
+}
+
 /// Every running process has an entry, and no entry runs twice.
 pub fn check_processes(model: &mut Model) {
     let mut seen = BTreeSet::new();
@@ -103,7 +109,7 @@ fn check_instance_step(model: &mut Model, before: &State, entry: &Entry) {
         let is_displaced =
             canary(before).zip(canary(&model.state)).is_some_and(|(before, rollout)| {
                 before == rollout
-                    && !guarded::is_new(&rollout, entry)
+                    && runs_good_version(&model.state, entry)
                     && others.iter().any(|it| guarded::is_new(&rollout, it))
             });
         model.require(!(is_displaced && is_wanted), || format!("{id} is retired for a canary"));

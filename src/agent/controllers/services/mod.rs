@@ -373,6 +373,7 @@ fn goal(
         batch_size: version.map_or(1, |version| version.rollout.batch),
         batch: batch.map(|batch| batch.indices.clone()).unwrap_or_default(),
         canaries: None,
+        is_halted: rollout_state.halted.is_some(),
         reverts: false,
         timeout: version.map_or(Rollout::default().timeout.0, Version::start_timeout),
         min_healthy: version.map(Version::min_healthy).unwrap_or_default(),
