@@ -9,6 +9,7 @@ mod balancers;
 mod invariants;
 mod operator;
 mod processes;
+mod races;
 mod rollouts;
 mod scenario;
 mod store;
@@ -66,35 +67,6 @@ fn the_agent_may_crash_before_or_after_any_commit_or_side_effect() {
         Some(format!("point {point}: {}\n{}", broken?, trace.join("\n")))
     });
     assert!(failures.is_empty(), "{}", failures[0]);
-}
-
-#[test]
-fn an_instance_is_drained_from_a_balancer_that_is_restarting() {
-    for seed in 0..4 {
-        assert_eq!(run(seed, Script::RestartBalancerAndScaleDown, None).broken, None);
-    }
-}
-
-#[test]
-fn a_member_that_was_added_during_a_store_outage_is_removed_later() {
-    assert_eq!(run(1, Script::ScaleDownDuringOutage, None).broken, None);
-}
-
-/// Each seed is listed with a line of its trace, which shows that it still plays the same edits.
-#[test]
-fn rare_races_keep_the_invariants() {
-    for (seed, expected) in [
-        // The agent loses its lease just after a route has moved to another service.
-        (335, r#"route.shop service="api""#),
-        // A balancer hangs while an instance is replaced on the same port.
-        (1122, "edge hangs for 7.756s"),
-        // A route is deleted while its first job waits for a hung balancer.
-        (1682, "the operator deletes route.admin"),
-    ] {
-        let Outcome { trace, broken, .. } = run(seed, Script::Random, None);
-        assert!(trace.iter().any(|line| line.contains(expected)), "seed {seed}");
-        assert_eq!(broken, None, "seed {seed}");
-    }
 }
 
 #[test]

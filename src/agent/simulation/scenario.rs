@@ -12,6 +12,7 @@ use super::{
     invariants,
     operator::{self, Operator, SERVICES},
     processes::SLOWEST,
+    races::Race,
     rollouts,
     traffic::{self, Conditions},
     world::{Caller, EDGE, FRONT, Model, Process, SECRET, Sabotage, World},
@@ -36,9 +37,7 @@ pub enum Script {
     Random,
     /// A fixed series of edits with no faults, and one crash at the crash point with this number.
     CrashAt(u64),
-    RestartBalancerAndScaleDown,
-    /// Needs an odd seed, for a shared store.
-    ScaleDownDuringOutage,
+    Race(Race),
     /// Rollouts under traffic, of good or of flaky versions.
     Rollouts(rollouts::Case),
     Autoscaling,
@@ -77,8 +76,7 @@ pub async fn play(seed: u64, root: &Path, script: Script, sabotage: Option<Sabot
         match script {
             Script::Random => scenario.random().await,
             Script::CrashAt(point) => scenario.crash_once(point).await,
-            Script::RestartBalancerAndScaleDown => scenario.restart_balancer_and_scale_down().await,
-            Script::ScaleDownDuringOutage => scenario.scale_down_during_outage().await,
+            Script::Race(race) => scenario.race(race).await,
             Script::Rollouts(case) => rollouts = scenario.roll_out_under_traffic(case).await,
             Script::Autoscaling => scenario.autoscale().await,
             Script::RacingOperators => scenario.race_the_autoscaler().await,
@@ -139,7 +137,7 @@ pub fn unsettled(model: &Model, allows_failure: bool) -> Option<String> {
     })
 }
 
-fn lacks_members(model: &Model, balancer: &str, count: usize) -> Option<String> {
+pub fn lacks_members(model: &Model, balancer: &str, count: usize) -> Option<String> {
     let pool = model.pools.get(&(balancer.to_owned(), "shop".to_owned()));
     let serving = pool.map_or(0, |pool| pool.serving.len());
     (serving < count).then(|| format!("{balancer} serves {serving} of {count} instances"))
@@ -201,35 +199,6 @@ impl Scenario {
         self.operator.deploy(SERVICES[0], "serve");
         self.converge().await;
         self.destroy().await;
-    }
-
-    async fn restart_balancer_and_scale_down(&mut self) {
-        self.start_small(2, FRONT).await;
-        self.operator.restart = Some(("balancer.front", None));
-        self.operator.spec(SERVICES[0])["instances"] = 1.into();
-        self.converge().await;
-    }
-
-    /// An instance becomes healthy while its balancer hangs, so no binding records it. It joins the
-    /// pool during an outage, and is retired while the balancer hangs again.
-    async fn scale_down_during_outage(&mut self) {
-        self.start_small(1, EDGE).await;
-        self.world.model().hung.insert(EDGE.to_owned());
-        self.operator.spec(SERVICES[0])["instances"] = 2.into();
-        self.apply().await;
-        sleep(Duration::from_secs(3)).await;
-        self.world.expire_agent_leases();
-        sleep(Duration::from_millis(15)).await;
-        self.world.model().store_is_down = true;
-        self.world.model().hung.clear();
-        self.expect(Duration::from_secs(10), |model| lacks_members(model, EDGE, 2)).await;
-        self.operator.spec(SERVICES[0])["instances"] = 1.into();
-        self.apply().await;
-        self.world.model().hung.insert(EDGE.to_owned());
-        self.world.model().store_is_down = false;
-        sleep(Duration::from_secs(15)).await;
-        self.world.model().hung.clear();
-        self.converge().await;
     }
 
     async fn random(&mut self) {
