@@ -161,12 +161,14 @@ fn a_newcomer_sees_a_bad_release_stopped_takes_it_back_and_promotes_a_good_one()
     demo.console.shows(&["release 2 still serves, rollout stopped: release 3:"]);
     demo.console.shows(&["w go to cause", "F roll back web"]);
     demo.console.shows(&["✗ set var.release = 3"]);
+    demo.console.press("l&cannot\r");
+    demo.console.shows(&["ERROR", "cannot load the basket"]);
     demo.console.press("F");
     demo.console.shows(&["\"3\" → \"2\""]);
     demo.console.press("y");
     demo.console.shows(&["SERVING"]);
 
-    demo.console.press("v4\r");
+    demo.console.press("1v4\r");
     demo.console.shows(&["\"2\" → \"4\""]);
     demo.console.press("y");
     demo.console.shows(&["web: canary of release 4"]);

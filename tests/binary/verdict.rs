@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::{
     harness::{
-        Project, http,
+        Project, Terminal, http,
         load::Load,
         processes::{self, Signal},
         wait_for, wait_until,
@@ -50,6 +50,10 @@ fn a_release_that_passes_its_health_check_and_fails_requests_is_named_and_taken_
     processes::kill(project.agent().unwrap());
     project.run("reconcile").exits(0);
     project.wait_for_verdict("serving", "was degraded for");
+    let mut console = Terminal::open(&project, &[], &[]);
+    console.shows(&["w see that outage"]);
+    console.press("w");
+    console.shows(&["ago", "UTC"]);
     let during = began["at"].as_u64().unwrap() + 6000;
     let at = jiff::Timestamp::from_millisecond(during.cast_signed()).unwrap();
     let past = project.run(&format!("status --json --at {at}")).exits(0).json();
