@@ -132,10 +132,7 @@ fn is_printed(step: &StepReport) -> bool {
     match step.state {
         StepState::Running => false,
         // Every record waits for its dependencies, which is no news. A canary and a slow balancer are.
-        StepState::Waiting => {
-            step.address.part().is_some()
-                || step.note.as_ref().is_some_and(|it| it.starts_with(StepReport::FOR_CANARY))
-        }
+        StepState::Waiting => step.address.part().is_some() || step.waits_for_canary(),
         state => (step.action, state) != (Action::Read, StepState::Done),
     }
 }

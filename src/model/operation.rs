@@ -184,6 +184,10 @@ impl StepReport {
     /// How the note of a step that waits for a canary begins.
     pub const FOR_CANARY: &str = "for the canary";
 
+    pub fn waits_for_canary(&self) -> bool {
+        self.note.as_ref().is_some_and(|it| it.starts_with(Self::FOR_CANARY))
+    }
+
     pub fn running(address: Address, action: Action, started: Timestamp) -> Self {
         Self { address, action, state: StepState::Running, started, ended: None, note: None }
     }

@@ -172,6 +172,8 @@ fn a_newcomer_sees_a_bad_release_stopped_takes_it_back_and_promotes_a_good_one()
     demo.console.shows(&["\"2\" → \"4\""]);
     demo.console.press("y");
     demo.console.shows(&["web: canary of release 4"]);
+    demo.console.shows(&["for the canary"]);
+    assert!(!demo.console.shows(&["█░", "1/2"]).contains("left"), "nobody knows how long it waits");
     demo.console.press("P");
     demo.console.shows(&["Roll release 4 out to all of service.web?"]);
     demo.console.press("y");

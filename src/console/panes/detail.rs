@@ -278,7 +278,7 @@ fn instance_line(row: Row, console: &Console, address: &Address, instance: &Inst
     }
     if let Some(version) = &instance.version {
         let age = instance.started_at.map(|at| console.age(at)).unwrap_or_default();
-        row = row.text(Severity::Plain, version).number(Severity::Faint, age, 5);
+        row = row.text(Severity::Plain, version).number(Severity::Faint, age, 6);
     }
     let subject = if address.kind() == service::KIND {
         instance.subject(address)

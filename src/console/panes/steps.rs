@@ -99,8 +99,9 @@ fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chose
         .stage
         .filter(|stage| stage.total > 1 && stage.done < stage.total && operation.ending.is_none())
     {
-        // Other steps do not predict how long a task takes, so show no estimate while one runs.
-        let can_estimate = group.active.iter().all(|step| step.action != Action::Run);
+        // Other steps do not predict how long a task or a canary takes.
+        let can_estimate =
+            group.active.iter().all(|step| step.action != Action::Run && !step.waits_for_canary());
         page.line(|row| bar(row, stage, now, can_estimate));
     }
     // Hide a step on a whole record once the agent's steps on its parts are shown.
