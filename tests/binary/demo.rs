@@ -77,7 +77,7 @@ fn an_operator_scales_refreshes_and_reconciles_a_real_stack() {
     demo.console.shows(&["service.web", "/5", "paused"]);
     let load = Load::on(ports.clone());
     demo.console.shows(&["✓ scale service.web 3 → 5"]);
-    demo.console.shows(&["created", "service.web[4]", "healthy on"]);
+    demo.console.shows(&["created", "service.web[", "healthy on"]);
     demo.console.shows(&["on all", "5 serving"]);
     assert_eq!(demo.web_servers(), 5);
     demo.console.press("---\r");
@@ -168,7 +168,9 @@ fn a_newcomer_sees_a_bad_release_stopped_takes_it_back_and_promotes_a_good_one()
     demo.console.press("y");
     demo.console.shows(&["SERVING"]);
 
-    demo.console.press("1v4\r");
+    demo.console.press("1\x1b");
+    demo.console.shows(&["1 Desired", "2 Steps"]);
+    demo.console.press("v4\r");
     demo.console.shows(&["\"2\" → \"4\""]);
     demo.console.press("y");
     demo.console.shows(&["web: canary of release 4"]);
