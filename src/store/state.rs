@@ -161,6 +161,11 @@ impl State {
             .retain(|at, seen| keeps(at) || seen.known().is_none_or(|it| it.drift().is_empty()));
     }
 
+    /// Returns whether the service's rollout is at its canary.
+    pub fn has_canary(&self, service: &Address) -> bool {
+        self.rollouts.get(service).is_some_and(|it| it.canary().is_some())
+    }
+
     /// Returns the copy with a step in flight, whether that is running or interrupted.
     pub fn in_flight(&self, address: &Address) -> Option<&Stored<Entry>> {
         self.copies(address).find(|copy| copy.step.is_some())

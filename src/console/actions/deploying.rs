@@ -82,7 +82,7 @@ impl Console {
             Some(name) => self.find(name)?,
             None => self.promotable()?.clone(),
         };
-        let has_canary = self.store.rollouts.get(&service).is_some_and(|it| it.canary().is_some());
+        let has_canary = self.store.has_canary(&service);
         let rollout = RolloutView::of(&self.store, &service).filter(|_| has_canary);
         let rollout = rollout.ok_or_else(|| format!("{service} has no canary to promote"))?;
         let lines = [&rollout.old, &rollout.new].map(|it| {

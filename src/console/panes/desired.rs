@@ -221,8 +221,8 @@ fn line(row: Row, console: &Console, columns: &Columns, placed: &TreeRow) -> Row
                 Some(record) => summary(cell, console, record, condition),
                 None => cell.text(Severity::Faint, "no record"),
             });
-            let has_canary = condition.severity() == Severity::Busy
-                && console.store.rollouts.get(address).is_some_and(|it| it.canary().is_some());
+            let has_canary =
+                condition.severity() == Severity::Busy && console.store.has_canary(address);
             (row, (condition.severity(), if has_canary { "canary" } else { condition.word() }))
         }
         None => instance(row, console, columns, address),

@@ -177,7 +177,7 @@ fn problem_lines(page: &mut Page, console: &Console, address: &Address, conditio
             page.paragraph(Severity::Bad, &format!("{}: {error}", link.part().unwrap_or_default()));
         }
     }
-    let has_canary = console.store.rollouts.get(address).is_some_and(|it| it.canary().is_some());
+    let has_canary = console.store.has_canary(address);
     let remedies: &[_] = match condition {
         _ if has_canary && record.is_some_and(|it| !it.vars.is_empty()) => {
             &[("promote", "promote"), ("take-back", "undo deploy")]

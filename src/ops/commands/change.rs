@@ -152,7 +152,7 @@ async fn has_canary(run: &Run<'_>, address: &Address) -> Result<bool> {
         return Ok(false);
     }
     let state = State::load(run.store(), &[Range::Key(keys::rollout(address))]).await?;
-    Ok(state.rollouts.values().any(|rollout| rollout.canary().is_some()))
+    Ok(state.has_canary(address))
 }
 
 /// Commits the edit and returns the record before and after. Each attempt rereads the record,

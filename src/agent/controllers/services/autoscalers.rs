@@ -53,7 +53,7 @@ pub fn reconcile(
     };
     let Some(mut settings) = Autoscale::active(record) else { return };
     // A canary needs an instance to run beside.
-    if state.rollouts.get(address).is_some_and(|it| it.canary().is_some()) {
+    if state.has_canary(address) {
         let (least, most) = settings.bounds.into_inner();
         settings.bounds = least.max(1).min(most)..=most;
     }
