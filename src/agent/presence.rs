@@ -9,7 +9,7 @@ use super::writer::Writer;
 use crate::{
     model::{Place, Presence},
     ops::{self, Error, Stack, key_exchange, remote},
-    os,
+    os::{self, cgroup},
     store::{self, Commit, Item, Range, Session, Txn, keys},
 };
 
@@ -23,7 +23,14 @@ pub async fn announce(stack: &Stack, session: &Session) -> ops::Result<()> {
     let machine = stack.here.machine.clone().unwrap_or_else(Place::local);
     let pid = std::process::id();
     let boot = os::process::identify(pid).map(|process| process.boot).unwrap_or_default();
-    let own = Presence { pid, format: keys::FORMAT, machine, lease: session.lease(), boot };
+    let own = Presence {
+        pid,
+        format: keys::FORMAT,
+        machine,
+        lease: session.lease(),
+        boot,
+        cpu_refusal: cgroup::cpu_refusal(),
+    };
     loop {
         let mut txn = Txn::default();
         for place in shared_places(stack) {

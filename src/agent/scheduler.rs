@@ -34,6 +34,7 @@ use crate::{
     kinds::placement,
     model::{Address, AgentReport, Convergence, Ending, EntryId, Operation, Outcome, Phase, Place},
     ops::{self, Stack},
+    os::cgroup,
     store::{Mirror, Result, Session, StoreError, Txn, keys},
 };
 
@@ -58,6 +59,7 @@ pub struct Scheduler<'a> {
     pace: Pace,
     published: Option<Operation>,
     saved: Option<LastKnown>,
+    cpu_refusal: Option<String>,
     _remote_calls: Option<RemoteCallServer>,
 }
 
@@ -109,6 +111,7 @@ impl<'a> Scheduler<'a> {
             pace: Pace::new(),
             published: None,
             saved: None,
+            cpu_refusal: cgroup::cpu_refusal(),
         })
     }
 
@@ -148,19 +151,17 @@ impl<'a> Scheduler<'a> {
         chosen: impl Fn(&dyn Controller) -> bool,
     ) -> Results {
         let (mut cx, controllers) = self.context();
-        let (state, here) = (cx.state, cx.here);
+        let state = cx.state;
         for controller in controllers.iter_mut().filter(|it| chosen(&***it)) {
             controller.begin_round(&cx);
             let kind = controller.kind();
             let addresses: BTreeSet<_> = if let Some(scope) = scope {
                 scope.iter().filter(|address| address.kind() == kind).cloned().collect()
             } else {
-                let recorded = state.records_of(kind).map(|record| record.address.clone());
-                recorded.chain(state.entries_of(kind).map(|entry| entry.address.root())).collect()
+                controller.addresses(state)
             };
             for address in addresses {
-                let places = placement::all(state, &address).into_iter();
-                for place in places.filter(|place| placement::is_ours(state, here, place)) {
+                for place in controller.places(&cx, &address) {
                     let mut out = Reconciled::new();
                     cx.place = place;
                     controller.reconcile(&mut cx, &address, &mut out);
@@ -215,9 +216,10 @@ impl<'a> Scheduler<'a> {
         let (mut txn, lease) = (Txn::default(), self.writer.session.lease());
         let (capacity, is_new) =
             (self.stack.store.capacity(), self.published.as_ref() != Some(operation));
+        let cpu_refusal = self.cpu_refusal.clone();
         let (cx, controllers) = self.context();
         let (state, here) = (cx.state, cx.here);
-        let own = AgentReport { pid: std::process::id(), format: keys::FORMAT };
+        let own = AgentReport { pid: std::process::id(), format: keys::FORMAT, cpu_refusal };
         if !here.shared && state.agent.as_ref() != Some(&own) {
             txn.put_leased(lease, keys::AGENT.to_owned(), &own);
         }
@@ -232,7 +234,9 @@ impl<'a> Scheduler<'a> {
         for controller in controllers {
             controller.publish(&cx, &mut txn);
         }
-        let convergence = results.iter().map(|(placement, out)| {
+        // A task's record is applied by the engine, so nobody waits for a report on it.
+        let reported = results.iter().filter(|(placement, _)| cx.kinds.is_delegated(placement));
+        let convergence = reported.map(|(placement, out)| {
             // A request disappears when its command exits, but must still count as answered.
             let answered = state.convergence.get(placement).map(|report| report.value.revision);
             let revision = state.asked(&placement.root()).max(answered.unwrap_or_default());

@@ -10,6 +10,7 @@ use super::{
     init::Init,
     logs::Logs,
     options::{Options, past_time},
+    secret::SecretCommand,
 };
 use crate::{
     console::ThemeName,
@@ -118,8 +119,10 @@ fn plan_hash(text: &str) -> Result<String, String> {
 pub enum Command {
     /// Run a sample stack and open the console on it; quitting removes the stack
     Demo(Console),
-    /// Write a starter manifest, or create one from a Procfile, a process-compose.yaml or a cluster
+    /// Write a starter manifest, or create one from another tool's file or a cluster
     Init(Init),
+    /// Check the manifest by itself, with no store, secrets or network
+    Validate,
     /// Show what apply would do, and the values set live, without changing anything
     Plan {
         #[command(flatten)]
@@ -164,16 +167,16 @@ pub enum Command {
         #[command(flatten)]
         expected: Expectation,
     },
-    /// Start a stopped service at its previous count, or put a stopped host back in use
+    /// Start a stopped service at its previous count, resume a schedule, or put a host back in use
     Start {
-        /// A service or a host
+        /// A service, a scheduled task or a host
         name: String,
         #[command(flatten)]
         expected: Expectation,
     },
-    /// Drain and stop the instances of a service or on a host; the record is kept
+    /// Drain and stop the instances of a service or on a host, or pause a schedule; the record is kept
     Stop {
-        /// A service or a host
+        /// A service, a scheduled task or a host
         name: String,
         #[command(flatten)]
         expected: Expectation,
@@ -185,13 +188,23 @@ pub enum Command {
         #[command(flatten)]
         expected: Expectation,
     },
-    /// Run a command with the working directory, environment and user of a service or task
+    /// Send a service's instances their `reload_signal`, in turn, and check that they survive it
+    Reload {
+        /// The service
+        name: String,
+        #[command(flatten)]
+        expected: Expectation,
+    },
+    /// Run a task now, or a command with the folder, environment and user of a service or task
     Run {
-        /// A service or a task
+        /// A service or a task; web[2] picks the host of that instance
         name: String,
         /// The command, run without a shell; trueup exits with its exit code
-        #[arg(last = true, required = true, value_name = "COMMAND")]
+        #[arg(last = true, value_name = "COMMAND")]
         command: Vec<OsString>,
+        /// Stop the task's runs that are in progress
+        #[arg(long, conflicts_with = "command")]
+        cancel: bool,
     },
     /// Delete one record and its resources; prompts first
     Delete {
@@ -259,6 +272,9 @@ pub enum Command {
         #[command(flatten)]
         expected: Expectation,
     },
+    /// Set, list or remove the secrets in the encrypted file
+    #[command(subcommand)]
+    Secret(SecretCommand),
     /// Export, import, verify or repair the stored state
     #[command(subcommand)]
     State(StateCommand),
@@ -296,6 +312,10 @@ pub enum Command {
     #[command(hide = true)]
     DemoCleanup,
     #[command(hide = true)]
+    ReleaseCgroup,
+    #[command(hide = true)]
+    TaskRunner,
+    #[command(hide = true)]
     LogWriter,
 }
 
@@ -304,7 +324,8 @@ impl Command {
     pub fn only_prints(&self) -> bool {
         matches!(
             self,
-            Self::Plan { .. }
+            Self::Validate
+                | Self::Plan { .. }
                 | Self::Refresh { check: true, .. }
                 | Self::Reconcile { check: true, .. }
                 | Self::Get { .. }
@@ -315,6 +336,7 @@ impl Command {
                 | Self::State(
                     StateCommand::Export | StateCommand::Key | StateCommand::Verify { .. }
                 )
+                | Self::Secret(SecretCommand::List | SecretCommand::Key)
                 | Self::Unit
                 | Self::Completions { .. }
                 | Self::Man

@@ -1,4 +1,4 @@
-//! The `plan` and `get` commands.
+//! The `validate`, `plan` and `get` commands.
 
 use super::{
     exit::Exit,
@@ -13,8 +13,25 @@ use crate::{
     render::Severity,
 };
 
+pub fn validate(options: &Options) -> Result<Exit> {
+    let folder = options.source()?.folder;
+    let records = ops::validate(&folder)?;
+    if options.json {
+        output::json(
+            &serde_json::json!({ "environment": folder.environment(), "records": records }),
+        );
+    } else {
+        let (prefix, count) =
+            (output::environment_prefix(), text::counted(records.len(), "record"));
+        output::line(Severity::Good, &format!("{prefix}the manifest is valid, with {count}"));
+    }
+    Ok(Exit::Done)
+}
+
 pub async fn plan(options: &Options, intent: &Intent, check: bool) -> Result<Exit> {
-    let preview = ops::plan(&options.stack().await?, intent).await?;
+    let stack = options.stack().await?;
+    let mut preview = ops::plan(&stack, intent).await?;
+    preview.warnings = preview.warnings.iter().map(|it| output::advice(it)).collect();
     if options.json {
         output::json(&preview);
     } else {
@@ -26,7 +43,12 @@ pub async fn plan(options: &Options, intent: &Intent, check: bool) -> Result<Exi
         let hash = (!preview.steps.is_empty()).then(|| format!(" (hash {:.12})", preview.hash));
         output::line(
             Severity::Plain,
-            &format!("plan: {}{}", preview.tally(), hash.unwrap_or_default()),
+            &format!(
+                "{}plan: {}{}",
+                output::environment_prefix(),
+                preview.tally(),
+                hash.unwrap_or_default()
+            ),
         );
     }
     Ok(if check && !preview.steps.is_empty() { Exit::Differs } else { Exit::Done })
@@ -49,7 +71,7 @@ pub async fn get(options: &Options, name: Option<&str>) -> Result<Exit> {
             let table = manifest::table::write(&record.address, &record.spec);
             table.lines().for_each(|line| output::line(Severity::Plain, line));
         }
-        (None, false) if records.is_empty() => output::stderr_line(Severity::Plain, NO_RECORDS),
+        (None, false) if records.is_empty() => output::message(Severity::Plain, NO_RECORDS),
         (None, false) => {
             let row = |r: &RecordView| {
                 (

@@ -51,7 +51,7 @@ pub fn report(error: &Error, json: bool) -> Exit {
     };
     let message = error.to_string();
     for (at, line) in message.lines().enumerate() {
-        output::stderr_line(
+        output::message(
             if at == 0 { Severity::Bad } else { Severity::Plain },
             &format!("{}{line}", if at == 0 { "error: " } else { "" }),
         );

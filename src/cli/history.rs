@@ -18,7 +18,7 @@ pub async fn history(options: &Options, name: Option<&str>, limit: Option<usize>
     if options.json {
         output::json(&events);
     } else if all == 0 {
-        output::stderr_line(Severity::Plain, "Nothing has been changed here yet.");
+        output::message(Severity::Plain, "Nothing has been changed here yet.");
     } else {
         let header = [
             "REVISION",
@@ -33,7 +33,7 @@ pub async fn history(options: &Options, name: Option<&str>, limit: Option<usize>
         output::table(&header, events.iter().map(row).collect());
         if events.len() < all {
             let more = format!("… and {} more; --limit {all} shows them", all - events.len());
-            output::stderr_line(Severity::Faint, &more);
+            output::message(Severity::Faint, &more);
         }
     }
     Ok(Exit::Done)

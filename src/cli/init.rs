@@ -17,12 +17,13 @@ use crate::{
 };
 
 /// Files that `init` suggests converting if it finds one and `--from` was not given.
-const CONVERTIBLE: [&str; 3] = ["Procfile", "process-compose.yaml", "process-compose.yml"];
+const CONVERTIBLE: [&str; 5] =
+    ["Procfile", "process-compose.yaml", "process-compose.yml", "supervisord.conf", "crontab"];
 
 #[derive(clap::Args)]
 pub struct Init {
-    /// A Procfile or process-compose.yaml to convert, or a cluster to attach to: `nomad`, a Nomad
-    /// URL, or `kubernetes`
+    /// A Procfile, process-compose.yaml, supervisord.conf or crontab to convert, or a cluster to
+    /// attach to: `nomad`, a Nomad URL, or `kubernetes`
     #[arg(long, value_name = "SOURCE", value_hint = clap::ValueHint::FilePath)]
     from: Option<String>,
     /// The cluster namespace to read [default: the one that `nomad` or `kubectl` would use]

@@ -14,6 +14,7 @@ mod operation;
 pub mod options;
 mod output;
 mod reference;
+mod secret;
 mod state;
 mod status;
 
@@ -30,11 +31,11 @@ use crate::{
     agent::{self, AgentExit, AgentOptions},
     console::{self, Opening},
     demo,
-    kinds::Kinds,
+    kinds::{Kinds, task},
     manifest::Manifest,
     model::{Place, Revision, Verb, text::root_cause},
     ops::{self, Edit, Error, Request, Result, Stack},
-    os::signals,
+    os::{cgroup, signals},
     proxy,
 };
 
@@ -94,10 +95,14 @@ async fn dispatch(
                     .into(),
             ));
         }
+        Some(Command::Validate) => return documents::validate(options),
         Some(Command::Plan { wanted, check }) => {
             return documents::plan(options, &wanted.into(), check).await;
         }
-        Some(Command::Run { name, command }) => {
+        Some(Command::Run { name, command, cancel }) if command.is_empty() => {
+            Request::Run { name, cancel }
+        }
+        Some(Command::Run { name, command, .. }) => {
             return one_off::run(options, &name, &command).await;
         }
         Some(Command::Get { address }) => return documents::get(options, address.as_deref()).await,
@@ -106,6 +111,7 @@ async fn dispatch(
         Some(Command::History { address, limit }) => {
             return history::history(options, address.as_deref(), limit).await;
         }
+        Some(Command::Secret(command)) => return secret::dispatch(command, options).await,
         Some(Command::State(command)) => return state::dispatch(command, options).await,
         Some(Command::Logs(asked)) => return logs::logs(options, asked).await,
         Some(Command::Unit) => return Ok(print(&ops::unit(&options.project()?.folder)?)),
@@ -129,6 +135,11 @@ async fn dispatch(
             let _ignored = signals::stop_requests(false).map_err(failed)?;
             return done(crate::logs::copy::run());
         }
+        Some(Command::TaskRunner) => {
+            let cancel = signals::stop_requests(false).map_err(failed)?;
+            return done(task::runner::main(&options.folder()?, &cancel).await);
+        }
+        Some(Command::ReleaseCgroup) => return done(cgroup::release()),
         Some(Command::DemoCleanup) => return done(demo::keep().await),
         Some(Command::Apply { wanted, if_plan }) => {
             Request::Apply { intent: wanted.into(), reviewed: if_plan }
@@ -145,6 +156,7 @@ async fn dispatch(
             let (name, index) = ops::split_index(&name)?;
             change(name.to_owned(), Edit::Restart(index), expected)
         }
+        Some(Command::Reload { name, expected }) => change(name, Edit::Reload, expected),
         Some(Command::Delete { address, expected }) => {
             Request::Delete { names: vec![address], guard: expected.into() }
         }

@@ -62,7 +62,7 @@ pub async fn perform(stack: &Stack, request: &Request, options: &Options) -> Res
         ));
         output::json(&event);
     } else {
-        print_summary(request, &summary);
+        print_summary(stack, request, &summary);
     }
     Ok(exit)
 }
@@ -77,7 +77,7 @@ impl Terminal {
     async fn show_progress(&self, cancel: &CancellationToken) -> std::convert::Infallible {
         if !stderr().is_terminal() || self.json {
             cancel.cancelled().await;
-            output::stderr_line(Severity::Warning, STOPPING_NOTICE);
+            output::message(Severity::Warning, STOPPING_NOTICE);
             return std::future::pending().await;
         }
         loop {
@@ -114,7 +114,7 @@ impl Terminal {
             return;
         }
         let (severity, sign) = render::step_style(step.state);
-        let note = step.note.as_deref().unwrap_or_default();
+        let note = output::advice(step.note.as_deref().unwrap_or_default());
         output::line(
             severity,
             format!(
@@ -166,7 +166,9 @@ impl Operator for Terminal {
         self.prune
     }
 
-    async fn confirm(&self, Question { prompt, preview }: Question) -> Result<()> {
+    async fn confirm(&self, Question { prompt, mut preview }: Question) -> Result<()> {
+        let prompt = format!("{}{prompt}", output::environment_prefix());
+        preview.warnings = preview.warnings.iter().map(|it| output::advice(it)).collect();
         let mut shown = self.progress_shown.lock().await;
         clear(&mut shown);
         for (severity, line) in preview.lines() {
@@ -206,7 +208,7 @@ impl Operator for Terminal {
     }
 }
 
-fn print_summary(request: &Request, summary: &Summary) {
+fn print_summary(stack: &Stack, request: &Request, summary: &Summary) {
     for (target, share) in summary.targets.iter().filter_map(|it| Some((it, it.share.as_ref()?))) {
         let sign = match share.severity {
             Severity::Good => '✓',
@@ -253,18 +255,15 @@ fn print_summary(request: &Request, summary: &Summary) {
         );
     }
     for warning in &summary.warnings {
-        output::stderr_line(Severity::Warning, &format!("warning: {warning}"));
+        output::message(Severity::Warning, &format!("warning: {warning}"));
     }
     for failure in &summary.failures {
-        output::stderr_line(
-            Severity::Bad,
-            &format!("error: {}: {}", failure.address, failure.error),
-        );
+        output::message(Severity::Bad, &format!("error: {}: {}", failure.address, failure.error));
     }
     if let Some(command) = summary.rollback_command() {
-        output::stderr_line(
+        output::message(
             Severity::Plain,
-            &format!("To roll back this operation: trueup {command}"),
+            &format!("To roll back this operation: {} {command}", output::program()),
         );
     }
     let revision = summary.after.iter().map(|after| format!("revision {}", after.revision));
@@ -276,5 +275,13 @@ fn print_summary(request: &Request, summary: &Summary) {
     };
     let severity =
         if summary.outcome == Outcome::Done { Severity::Plain } else { Severity::Warning };
-    output::line(severity, &format!("{}: {}{marks}", request.verb().name(), summary.message));
+    output::line(
+        severity,
+        &format!(
+            "{}{}: {}{marks}",
+            output::environment_prefix(),
+            request.verb().name(),
+            summary.message
+        ),
+    );
 }

@@ -10,7 +10,7 @@ use crate::{
     engine::Limits,
     model::{Span, text::root_cause},
     ops::{Error, Result, Source, Stack},
-    os::{Folder, MANIFEST},
+    os::{ENVIRONMENT_VARIABLE, Folder, MANIFEST, is_environment_name},
     render::Severity,
 };
 
@@ -20,6 +20,10 @@ pub struct Options {
     /// The project folder [default: the nearest folder with a trueup.toml, searching upwards]
     #[arg(short = 'C', value_name = "DIR", global = true)]
     pub folder: Option<PathBuf>,
+    /// The environment: trueup.NAME.toml over the manifest, with its own secrets and state
+    /// [default: `$TRUEUP_ENV`]
+    #[arg(short, long, value_name = "NAME", global = true)]
+    pub env: Option<String>,
     /// The state store: etcd://HOST:PORT,…/PREFIX, etcds:// for TLS, or `embedded` [default: the
     /// manifest's `store`]
     #[arg(long, value_name = "URL", global = true)]
@@ -54,9 +58,23 @@ impl Options {
         self.parallel.map_or(usual, |stated| Limits { parallel: stated.into(), light: 1, ..usual })
     }
 
+    fn environment(&self) -> Result<Option<String>> {
+        let ambient = || std::env::var_os(ENVIRONMENT_VARIABLE).filter(|it| !it.is_empty());
+        match self.env.clone().or_else(|| Some(ambient()?.to_string_lossy().into_owned())) {
+            Some(name) if !is_environment_name(&name) => Err(Error::Invalid(format!(
+                "`{name}` is not the name of an environment, which has up to 40 letters, digits, `_` and `-`"
+            ))),
+            name => Ok(name),
+        }
+    }
+
     pub fn folder(&self) -> Result<Folder> {
-        let start = self.folder.as_deref().unwrap_or(".".as_ref());
-        let folder = if self.folder.is_some() { Folder::at(start) } else { Folder::discover() };
+        let (start, name) = (self.folder.as_deref().unwrap_or(".".as_ref()), self.environment()?);
+        name.iter().for_each(|name| output::set_environment(name));
+        let folder = match self.folder {
+            Some(_) => Folder::at(start).map(|it| it.in_environment(name.as_deref())),
+            None => Folder::discover(name.as_deref()),
+        };
         let folder = folder.and_then(|folder| folder.inherit_state().map(|()| folder));
         folder.map_err(|error| {
             Error::Invalid(format!("cannot use {}: {}", start.display(), root_cause(&error)))
@@ -64,7 +82,9 @@ impl Options {
     }
 
     pub fn source(&self) -> Result<Source> {
-        Ok(Source::new(self.folder()?, self.store.clone()))
+        let source = Source::new(self.folder()?, self.store.clone());
+        source.refuse_if_unknown_environment()?;
+        Ok(source)
     }
 
     pub fn project(&self) -> Result<Source> {
@@ -79,7 +99,7 @@ impl Options {
             )));
         }
         if let Some(warning) = source.copy_warning() {
-            output::stderr_line(Severity::Warning, &format!("warning: {warning}"));
+            output::message(Severity::Warning, &format!("warning: {warning}"));
         }
         Ok(source)
     }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
 use crate::{
-    model::text::{is_terminal_control, printable, root_cause},
+    model::text::{self, is_terminal_control, printable, root_cause},
     render::Severity,
 };
 
@@ -114,4 +114,31 @@ pub fn table(header: &[&str], rows: Vec<(Severity, Vec<String>)>) {
             .map(|(cell, width)| [cell, " ".repeat(width - cell.width() + 2).as_str()].concat());
         line(*severity, padded.collect::<String>().trim_end());
     }
+}
+
+static ENVIRONMENT: OnceLock<String> = OnceLock::new();
+
+/// Names the environment in what is printed from now on.
+pub fn set_environment(name: &str) {
+    ENVIRONMENT.get_or_init(|| name.to_owned());
+}
+
+/// Returns `[staging] ` or the like, or nothing in the default environment.
+pub fn environment_prefix() -> String {
+    ENVIRONMENT.get().map(|name| format!("[{name}] ")).unwrap_or_default()
+}
+
+/// Returns the start of a command to suggest, so that it acts on the same environment.
+pub fn program() -> String {
+    ENVIRONMENT.get().map_or("trueup".to_owned(), |name| format!("trueup -e {name}"))
+}
+
+/// Adds the environment to the commands that one of trueup's own messages suggests.
+pub fn advice(message: &str) -> String {
+    text::with_environment_flag(message, ENVIRONMENT.get().map(String::as_str))
+}
+
+/// Prints an error, a warning or a hint on standard error.
+pub fn message(severity: Severity, text: &str) {
+    stderr_line(severity, &advice(text));
 }

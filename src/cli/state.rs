@@ -55,7 +55,7 @@ async fn export(options: &Options) -> Result<Exit> {
     };
     output::page(&output::safe_json(&text));
     if export.needs_key() {
-        output::stderr_line(
+        output::message(
             Severity::Faint,
             "This export does not include the stack's key. Print it with `trueup state key` and keep it with .env.",
         );
@@ -94,7 +94,7 @@ async fn import(options: &Options, file: &Path) -> Result<Exit> {
     if let Some(path) = set_aside {
         let warning =
             format!("warning: the store was damaged and has been moved to {}", path.display());
-        output::stderr_line(Severity::Warning, &warning);
+        output::message(Severity::Warning, &warning);
     }
     operation::perform(&stack, &Request::Import(Arc::new(export)), options).await
 }

@@ -24,7 +24,7 @@ pub async fn status(options: &Options, check: bool, at: Option<Timestamp>) -> Re
     if options.json {
         output::json(&status);
     } else if status.records == 0 && status.problems.is_empty() {
-        output::line(Severity::Plain, NO_RECORDS);
+        output::line(Severity::Plain, &output::advice(NO_RECORDS));
     } else {
         print_status(&status);
     }
@@ -49,12 +49,16 @@ fn section(header: &[&str], rows: Vec<(Severity, Vec<String>)>) {
 
 fn print_status(status: &Status) {
     let (severity, verdict) = status.verdict_line();
-    output::line(severity, &verdict);
+    output::line(severity, &output::advice(&verdict));
     if let Some(remedy) = status.verdict.worst().and_then(|cause| cause.remedy.as_ref()) {
         let words: Vec<_> = remedy.command.split(' ').collect();
-        output::line(Severity::Plain, &format!("try: trueup {}", shell_words::join(words)));
+        output::line(
+            Severity::Plain,
+            &format!("try: {} {}", output::program(), shell_words::join(words)),
+        );
     }
-    let name = status.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
+    let environment = status.environment.as_ref().map(|it| format!(" [{it}]")).unwrap_or_default();
+    let name = status.name.as_ref().map(|it| format!("{it}{environment}: ")).unwrap_or_default();
     output::line(Severity::Plain, &(name + &status.headline()));
     for line in plan::last_deploys(status.last_apply.as_ref(), status.last_rollback.as_ref()) {
         output::line(Severity::Plain, &line);
@@ -102,9 +106,11 @@ fn print_tasks(status: &Status) {
         let mut cells = vec![task.address.to_string(), task.state.to_owned()];
         let latest = task.latest.clone().map(|(what, who, at)| [what, who, at.to_string()]);
         cells.extend(latest.unwrap_or_else(|| ["-"; 3].map(str::to_owned)));
+        cells.push(or_dash(task.next_due));
+        cells.extend(task.runs.first().and_then(|run| run.remark.clone()));
         (if task.severity == Severity::Good { Severity::Plain } else { task.severity }, cells)
     };
-    let header = ["TASK", "STATE", "LAST RUN", "BY", "WHEN (UTC)"];
+    let header = ["TASK", "STATE", "LAST RUN", "BY", "WHEN (UTC)", "NEXT (UTC)"];
     section(&header, status.tasks.iter().map(row).collect());
 }
 
@@ -234,7 +240,7 @@ fn print_rollouts(status: &Status) {
         });
         let title = format!("ROLLOUT {}", service.address.name());
         section(&[&[&*title][..], &RolloutView::HEADINGS].concat(), rows.into());
-        output::line(rollout.severity, &rollout.message);
+        output::line(rollout.severity, &output::advice(&rollout.message));
     }
 }
 
@@ -278,7 +284,7 @@ fn print_remarks(status: &Status) {
             Severity::Warning,
             vec![
                 problem.address.as_ref().map_or("agent".to_owned(), ToString::to_string),
-                problem.message.clone(),
+                output::advice(&problem.message),
             ],
         )
     });

@@ -21,6 +21,8 @@ pub enum Cause {
     LetGo,
     /// A rollback restored inputs that have already run successfully, so the task is not run again.
     RolledBack,
+    /// The task has a schedule, so its inputs are only stored for its next runs.
+    Scheduled,
 }
 
 #[derive(Debug, PartialEq)]

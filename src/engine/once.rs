@@ -82,6 +82,9 @@ pub fn decide(
     if done.is_some() && edits.iter().all(|edit| identity::is_bookkeeping(editor, edit)) {
         return None;
     }
+    if editor.is_scheduled(inputs) {
+        return Some(Decision::new(Action::Record, Cause::Scheduled, edits));
+    }
     let has_failed = entry.is_some_and(|entry| failure(editor, entry, inputs).is_some());
     // A rollback skips the run only for inputs that have succeeded before, and only until the entry
     // records the rollback.

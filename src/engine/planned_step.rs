@@ -94,7 +94,9 @@ impl Step {
     /// Whether to show the step to the operator. Bookkeeping and precautionary clean-ups are
     /// hidden.
     pub fn is_shown(&self) -> bool {
-        (self.action != Action::Record || self.problem.is_some() || self.cause == Cause::RolledBack)
+        (self.action != Action::Record
+            || self.problem.is_some()
+            || matches!(self.cause, Cause::RolledBack | Cause::Scheduled))
             && (self.certain || !self.old_copy)
     }
 }

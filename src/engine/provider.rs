@@ -112,6 +112,12 @@ pub trait Editor: Send + Sync {
         false
     }
 
+    /// For a run-once kind: whether the agent runs these inputs later, so that a step only stores
+    /// them.
+    fn is_scheduled(&self, _inputs: &Fields) -> bool {
+        false
+    }
+
     /// Returns how much a read of this entry can determine.
     fn read_capability(&self, _entry: &Entry) -> ReadCapability {
         ReadCapability::Content

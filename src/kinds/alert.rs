@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::{
     condition::Condition,
-    kind::{self, Kind, KindStatus},
+    kind::{self, Kind, KindStatus, When},
     no_resource::NoResource,
 };
 use crate::{
@@ -104,7 +104,7 @@ impl Kind for Alert {
         let firing: Vec<_> = alert.firing.values().filter(|it| it.ended.is_none()).collect();
         let summary = match (firing.len(), alert.fired_at.max(alert.resolved_at)) {
             (0, None) => ("nothing sent yet".to_owned(), None),
-            (0, sent) => ("last sent".to_owned(), sent),
+            (0, sent) => ("last sent".to_owned(), sent.map(When::Past)),
             (count, _) => (format!("firing for {}", text::counted(count, "problem")), None),
         };
         let failure = alert.error.as_ref().map(|why| format!("a message was not delivered: {why}"));

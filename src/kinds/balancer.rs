@@ -122,12 +122,12 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
             Shape::list(Shape::custom(BaseType::Text, network)),
         ),
         optional("access_log", "builtin: log each request, without its query string.", Shape::Flag),
-        optional("socket", "haproxy: the admin socket, as a path or HOST:PORT.", non_empty()),
+        optional("socket", "haproxy: the admin socket, as a path or HOST:PORT.", non_empty()).literal(),
         optional(
             "options",
             "haproxy: options appended to each server line.",
             Shape::text(haproxy::check_options),
-        ),
+        ).literal(),
         optional(
             "never_reloaded",
             "haproxy: set if HAProxy is never reloaded, which makes `path` optional.",
@@ -137,22 +137,22 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
             "admin",
             "caddy: the address of the admin API.",
             Shape::text(|text| caddy::admin_socket(text).map(drop)),
-        ),
+        ).literal(),
         optional(
             "path",
             "file, haproxy: the file that members are written to; {pool} is replaced by the pool's name.",
             non_empty(),
-        ),
+        ).literal(),
         optional(
             "line",
             "file: the line written for each member, with {address} and {port} placeholders.",
             Shape::text(file::check_line),
-        ),
+        ).literal(),
         optional(
             "empty",
             "file: the line written when the pool has no members.",
             Shape::text(file::check_one_line),
-        ),
+        ).literal(),
         optional("check", "file: a command that validates the new file.", Shape::Command),
         optional(
             "reload",

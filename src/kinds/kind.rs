@@ -37,7 +37,7 @@ fn common() -> [Field; 5] {
             Shape::Flag,
         ),
         optional("timeout", "The maximum time for one step or read.", Shape::Duration),
-        optional("annotation", "A note for operators.", any_text()),
+        optional("annotation", "A note for operators.", any_text()).literal(),
     ]
 }
 
@@ -106,7 +106,13 @@ pub struct KindStatus {
 }
 
 /// A phrase, and the time that it refers to. That is shown after it, as in `ran 4s ago`.
-pub type Remark = (String, Option<Timestamp>);
+pub type Remark = (String, Option<When>);
+
+#[derive(Clone, Copy)]
+pub enum When {
+    Past(Timestamp),
+    Future(Timestamp),
+}
 
 pub trait Kind: Provider {
     fn name(&self) -> &str;
@@ -209,6 +215,8 @@ pub trait Kind: Provider {
 #[derive(Clone, Debug)]
 pub struct Checked {
     pub spec: Fields,
+    /// See [`Record::templates`].
+    pub templates: Fields,
     pub mentions: Vec<Mention>,
     /// The secrets that the spec refers to, each with the path of its first use.
     pub secrets: BTreeMap<String, Path>,
@@ -216,6 +224,11 @@ pub struct Checked {
 }
 
 impl Checked {
+    /// Returns the spec as it was written, whatever values its variables have.
+    pub fn written(&self) -> Fields {
+        fields::with_dotted(&self.spec, &self.templates)
+    }
+
     pub fn dependencies(&self) -> BTreeSet<Address> {
         self.mentions.iter().map(|mention| mention.address.clone()).collect()
     }
@@ -235,7 +248,7 @@ impl dyn Kind + '_ {
             problems = self.validate(&self.completed(spec.clone()));
             problems.extend(self.validate_omitted(&spec));
         }
-        Checked { spec, mentions, secrets, problems }
+        Checked { spec, templates: Fields::new(), mentions, secrets, problems }
     }
 
     pub fn completed(&self, spec: Fields) -> Fields {
@@ -273,6 +286,8 @@ impl dyn Kind + '_ {
                 };
                 (!outputs.contains(&output.as_str())).then(missing)
             }
+            // The field holds the variable's value, which has a mention of its own.
+            None if mention.address.kind() == crate::model::template::VAR => None,
             None => self.incompatibility((ours, mention.path.first()?), &mention.address, theirs),
         };
         Some(Problem { path: mention.path.clone(), message: message? })

@@ -19,11 +19,12 @@ pub mod placement;
 pub mod route;
 pub mod script;
 pub mod service;
+pub mod substitution;
 pub mod task;
 mod unsupported;
 pub mod var;
 
-pub use self::kind::{Checked, Kind, KindStatus, Remark};
+pub use self::kind::{Checked, Kind, KindStatus, Remark, When};
 use crate::{
     engine::{Provider, Providers, once},
     model::{Action, Address, Here, Place, Record},
@@ -115,9 +116,12 @@ impl Kinds {
         self.get(address.kind()).and_then(|kind| kind.status(state, address)).unwrap_or_default()
     }
 
-    /// Whether the agent reads this record's secrets, which must therefore be in `.env`.
-    pub fn is_read_by_agent(&self, address: &Address) -> bool {
-        self.is_delegated(address) || address.kind() == alert::KIND
+    /// Whether the agent reads this record's secrets, which therefore cannot come from the
+    /// operator's environment.
+    pub fn is_read_by_agent(&self, Record { address, spec, .. }: &Record) -> bool {
+        self.is_delegated(address)
+            || address.kind() == alert::KIND
+            || (address.kind() == task::KIND && task::schedule::is_scheduled(spec))
     }
 
     pub fn is_delegated(&self, address: &Address) -> bool {

@@ -3,7 +3,7 @@
 
 use async_trait::async_trait;
 use serde_json::Value;
-use std::sync::LazyLock;
+use std::{collections::BTreeMap, sync::LazyLock};
 
 use super::{
     kind::{self, Checked, Kind},
@@ -12,7 +12,7 @@ use super::{
 pub use crate::model::template::VAR as KIND;
 use crate::{
     engine::{Call, Editor, Provider},
-    model::{Entry, Fields, Observation, fields, template},
+    model::{Address, Entry, Fields, Observation, fields, template},
     schema::{BaseType, Schema, Shape, required},
 };
 
@@ -40,6 +40,15 @@ fn text(value: &Value) -> Result<Value, String> {
 
 pub fn value(spec: &Fields) -> &str {
     spec.get(VALUE).and_then(Value::as_str).unwrap_or_default()
+}
+
+/// The values of variables, by name.
+pub type Values = BTreeMap<String, String>;
+
+/// Returns the values of the variables among these specs.
+pub fn values<'a>(specs: impl Iterator<Item = (&'a Address, &'a Fields)>) -> Values {
+    let vars = specs.filter(|(address, _)| address.kind() == KIND);
+    vars.map(|(address, spec)| (address.name().to_owned(), value(spec).to_owned())).collect()
 }
 
 /// Validates a value, and returns the spec of a variable that has it.

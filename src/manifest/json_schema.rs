@@ -1,17 +1,22 @@
 //! Generates the manifest's JSON Schema for editors, from the field definitions used for
-//! validation. Rules that span fields or records are not included.
+//! validation. Rules that span fields or records are not included, and no field is required,
+//! because it may come from the defaults or from another file.
 
 use serde_json::{Map, Value, json};
 
 use super::{
+    declarations::{DEFAULTS, SECRETS, VARS, has_tables},
+    files::INCLUDE,
     head::STORE,
-    parse::{SOURCE, VARS},
+    parse::{SOURCE, UNSET},
+    secrets,
 };
 use crate::{
-    kinds::{Kinds, metrics, var},
+    kinds::{Kinds, metrics},
     schema::{BaseType, Schema, Shape},
 };
 
+const TEMPLATE: &str = r"\$\{\{";
 const NAME: &str = "^[A-Za-z0-9_-]{1,100}$";
 
 pub fn json_schema(kinds: &Kinds) -> Value {
@@ -25,14 +30,21 @@ pub fn json_schema(kinds: &Kinds) -> Value {
         "name": { "description": "The stack's name. Defaults to the folder's name.", "type": "string" },
         STORE: { "description": "Where the state is stored, such as etcd://HOST:PORT.", "type": "string" },
         metrics::KIND: { "description": "The IP address and port at which Prometheus reads /metrics.", "type": "string" },
+        INCLUDE: { "description": "Patterns of more files to read, such as services/*.toml.", "type": ["array", "string"], "items": { "type": "string" } },
+        SECRETS: table(&secrets::SCHEMA),
+        DEFAULTS: { "description": "The fields that all records of a kind share.", "type": "object", "properties": {}, "additionalProperties": false },
         VARS: named("Variables, for ${{ var.NAME }}.".to_owned(), scalar()),
     });
-    for kind in kinds.all().filter(|kind| ![var::KIND, metrics::KIND].contains(&kind.name())) {
+    for kind in kinds.all().filter(|kind| has_tables(kind.name())) {
         let mut record = table(kind.schema());
         if kind.schema().field("content").is_some() {
             record["properties"][SOURCE] =
                 json!({ "description": "A file that holds the content.", "type": "string" });
         }
+        record["properties"][UNSET] = json!({ "description": "Inherited fields to drop.", "type": "array", "items": { "type": "string" } });
+        sections[DEFAULTS]["properties"][kind.name()] = record.clone();
+        // An environment leaves a record out with `false`.
+        (record["type"], record["not"]) = (json!(["object", "boolean"]), json!({ "const": true }));
         sections[kind.name()] =
             named(format!("Records, each declared as [{}.NAME].", kind.name()), record);
     }
@@ -43,15 +55,17 @@ pub fn json_schema(kinds: &Kinds) -> Value {
 }
 
 fn table(Schema(fields): &Schema) -> Value {
-    let (mut properties, mut required) = (Map::new(), Vec::new());
+    let mut properties = Map::new();
     for field in fields {
         let mut schema = shape_schema(&field.shape);
+        if !field.shape.takes_references() && !matches!(field.shape, Shape::Table(_)) {
+            schema = json!({ "anyOf": [schema, { "type": "string", "pattern": TEMPLATE }] });
+        }
         schema["description"] = field.about.as_str().into();
         properties.insert(field.name.clone(), schema);
-        required.extend(field.required.then_some(&field.name));
     }
     json!({
-        "type": "object", "properties": properties, "required": required,
+        "type": "object", "properties": properties,
         "additionalProperties": false,
     })
 }
@@ -75,7 +89,7 @@ fn shape_schema(shape: &Shape) -> Value {
             let pattern = format!("^({})\\.", kinds.join("|"));
             let mut places = json!({
                 "type": ["array", "string"], "pattern": pattern, "minItems": 1, "uniqueItems": true,
-                "items": { "type": "string", "pattern": pattern },
+                "items": { "type": "string", "pattern": format!("{pattern}|{TEMPLATE}") },
             });
             if !several {
                 places["maxItems"] = 1.into();

@@ -10,6 +10,8 @@ const MAX_SHOWN: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct ManifestError {
+    /// The file's path from the manifest's folder.
+    pub file: String,
     pub line: Option<usize>,
     /// The dotted name of the field.
     pub subject: Option<String>,
@@ -23,13 +25,13 @@ pub struct ManifestErrors(pub Vec<ManifestError>);
 impl ManifestError {
     /// Creates an error about the whole file, with no line number.
     pub fn whole_file(message: impl Into<String>) -> Self {
-        Self { line: None, subject: None, message: message.into() }
+        Self { file: MANIFEST.to_owned(), line: None, subject: None, message: message.into() }
     }
 }
 
 impl fmt::Display for ManifestError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(MANIFEST)?;
+        f.write_str(&self.file)?;
         if let Some(line) = self.line {
             write!(f, ":{line}")?;
         }

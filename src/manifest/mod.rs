@@ -1,20 +1,24 @@
-//! Parses `trueup.toml` into validated specs, and turns those into the records that an apply would
-//! store.
+//! Parses `trueup.toml`, with the files that it includes and the one that an environment lays over
+//! it, into validated specs. Turns those into the records that an apply would store.
 
 pub mod convert;
+mod declarations;
+pub mod files;
 mod head;
 mod json_schema;
 mod mistake;
 mod parse;
 mod propose;
+mod reader;
 pub mod relations;
+pub mod secrets;
 mod syntax;
 pub mod table;
 #[cfg(test)]
 mod tests;
 mod values;
 
-use std::{collections::BTreeMap, io};
+use std::collections::BTreeMap;
 
 pub use self::{
     head::Head,
@@ -26,8 +30,9 @@ pub use self::{
 };
 use crate::{
     kinds::{Checked, Kinds},
-    model::{Address, text::root_cause},
-    os::{Folder, MANIFEST, text_file},
+    model::Address,
+    os::Folder,
+    schema::{Path, Problem},
 };
 
 pub const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -36,25 +41,32 @@ const MAX_RECORDS: usize = 250_000;
 pub struct Manifest {
     pub name: Option<String>,
     pub specs: BTreeMap<Address, Checked>,
-    /// The line on which each record first references each of its secrets.
-    secret_lines: BTreeMap<(Address, String), usize>,
+    pub secret_settings: Option<secrets::Settings>,
+    files: Vec<String>,
+    /// The file and line of each record, and of its fields that use a secret or a variable. Errors
+    /// in those may show only later.
+    lines: BTreeMap<(Address, Path), (usize, usize)>,
 }
 
 impl Manifest {
     pub fn secrets(&self) -> impl Iterator<Item = &String> {
-        self.secret_lines.keys().map(|(_, name)| name)
+        self.specs.values().flat_map(|checked| checked.secrets.keys())
     }
 
     pub fn load(folder: &Folder, kinds: &Kinds) -> Result<Self, ManifestErrors> {
-        let text = text_file::read(&folder.manifest(), MAX_FILE_BYTES).map_err(|error| {
-            let message = match error.kind() {
-                io::ErrorKind::NotFound => {
-                    format!("there is no {MANIFEST} in {}", folder.root().display())
-                }
-                _ => root_cause(&error),
-            };
-            ManifestErrors(vec![ManifestError::whole_file(message)])
-        })?;
-        parse::manifest(&text, folder, kinds)
+        parse::layered(&files::read(folder, files::names(folder)?)?, folder, kinds)
+    }
+
+    /// Turns a problem that was found after parsing into an error.
+    pub fn error(&self, address: &Address, problem: Problem) -> ManifestError {
+        let find = |path: Path| self.lines.get(&(address.clone(), path));
+        let (file, line) =
+            find(problem.path.clone()).or_else(|| find(Path::new())).copied().unzip();
+        ManifestError {
+            file: self.files[file.unwrap_or(0)].clone(),
+            line,
+            subject: Some(problem.subject(address)),
+            message: problem.message,
+        }
     }
 }

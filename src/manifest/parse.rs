@@ -1,35 +1,31 @@
-//! Parses the TOML and collects every error with its line.
+//! Turns a manifest's files into validated specs.
 
 use std::collections::BTreeMap;
 
-use serde_json::json;
-use toml::{
-    Spanned,
-    de::{DeTable, DeValue},
-};
+use serde_json::{Value, json};
 
 use super::{
-    MAX_RECORDS, Manifest, ManifestError, ManifestErrors, head::STORE, relations, syntax, values,
+    MAX_RECORDS, Manifest, ManifestError, ManifestErrors,
+    declarations::{DEFAULTS, Declarations, VARS},
+    files::{File, Layer},
+    reader::{Part, Position, Reader, locate},
+    relations, secrets, values,
 };
 use crate::{
-    kinds::{Checked, Kind, Kinds, metrics, var},
+    kinds::{Checked, Kind, Kinds, metrics, substitution, var},
     model::{
         Address, Fields, fields,
         limits::{MAX_RECORD_BYTES, MAX_STACK_BYTES, stack_too_large},
         place::{HOST, ON},
-        text::{nearest, root_cause, shorten, suggestion},
+        text::{nearest, root_cause, suggestion},
     },
-    os::{Folder, text_file},
-    schema::Problem,
+    os::{DOTENV, Folder, text_file},
+    schema::{Checker, Problem},
 };
 
 pub const SOURCE: &str = "source";
-pub const VARS: &str = "vars";
-/// A file with more syntax errors is not a manifest, and listing them would not help.
-const MAX_SYNTAX_ERRORS: usize = 50;
-/// Subjects and messages are truncated because both may quote the file.
-const MAX_SUBJECT_CHARS: usize = 300;
-const MAX_MESSAGE_CHARS: usize = 2000;
+/// The field that lists fields to drop from the defaults, or from the layer below.
+pub const UNSET: &str = "unset";
 
 /// Parses `text`, which must contain only the table for `address`. Relations to other records are
 /// not checked.
@@ -39,233 +35,243 @@ pub fn record(
     kind: &dyn Kind,
     address: &Address,
 ) -> Result<Fields, ManifestErrors> {
-    let (document, mut reader) = Reader::parse(text, folder);
-    let tables: Vec<_> = (document.get_ref().iter())
-        .flat_map(|(key, section)| match section.get_ref().as_table() {
-            Some(named) if key.get_ref() == kind.name() => named.iter().collect(),
-            _ => vec![(key, section)],
+    let files = [File::alone(text)];
+    let (documents, reader) = Reader::parse(&files);
+    let mut builder = Builder::new(folder, reader);
+    let tables: Vec<_> = (Part::all_in(0, &documents[0]))
+        .flat_map(|(key, part)| match part.children().filter(|_| key == kind.name()) {
+            Some(named) => named.collect(),
+            None => vec![(key, part)],
         })
         .collect();
+    let mut spec = Fields::new();
     match tables[..] {
-        _ if !reader.mistakes.is_empty() => {}
-        [(name, table)] if name.get_ref() == address.name() => {
-            if let Some((_, checked)) = reader.record(kind, name, table) {
-                if checked.problems.is_empty() {
-                    return Ok(kind.completed(checked.spec));
+        _ if !builder.reader.mistakes.is_empty() => {}
+        [(name, part)] if name == address.name() && part.children().is_some() => {
+            if let Some(mut given) = builder.fields(kind, part, address.as_str()) {
+                let unread = builder.inline_source(kind, &mut given);
+                let checked = kind.check(&given);
+                for problem in checked.problems.iter().chain(&unread) {
+                    let (at, _) = locate([part], &problem.path);
+                    builder.reader.note(at, &problem.subject(address), &problem.message);
                 }
-                for problem in &checked.problems {
-                    let (at, _) = locate(table, &problem.path, name.span().start);
-                    reader.note(at, &problem.subject(address), &problem.message);
-                }
+                spec = kind.completed(checked.spec);
             }
         }
         _ => {
             let message = format!("the text must contain the table [{address}] and no other");
-            reader.mistakes.push(ManifestError::whole_file(message));
+            builder.reader.mistakes.push(ManifestError::whole_file(message));
         }
     }
-    reader.mistakes.sort();
-    Err(ManifestErrors(reader.mistakes))
+    builder.reader.finish(spec)
 }
 
+/// Parses a manifest that is a single text.
 pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, ManifestErrors> {
-    let (document, mut reader) = Reader::parse(text, folder);
-    let unreadable: Vec<_> = reader.mistakes.iter().map(|mistake| mistake.line).collect();
-    let sections = document.get_ref().values().filter_map(|section| section.get_ref().as_table());
-    let count: usize = sections.map(DeTable::len).sum();
+    layered(&[File::alone(text)], folder, kinds)
+}
+
+pub fn layered(files: &[File], folder: &Folder, kinds: &Kinds) -> Result<Manifest, ManifestErrors> {
+    let (documents, mut reader) = Reader::parse(files);
+    let unreadable: Vec<_> = reader.mistakes.iter().map(|it| (it.file.clone(), it.line)).collect();
+    let sections =
+        documents.iter().flat_map(|it| it.values()).filter_map(|it| it.get_ref().as_table());
+    let count: usize = sections.map(toml::de::DeTable::len).sum();
     if count > MAX_RECORDS {
         let message = format!("declares {count} records, and the limit is {MAX_RECORDS}");
         return Err(ManifestErrors(vec![ManifestError::whole_file(message)]));
     }
+    let mut declared = Declarations::of(&documents, kinds, &mut reader);
+    let secret_settings = secrets::settings(folder, &declared.secrets, &mut reader);
+    let mut builder = Builder::new(folder, reader);
+    let specs = builder.all(kinds, &mut declared);
+    let mut reader = builder.reader;
+    let parts = |address: &Address| {
+        let defaults = declared.defaults.get(address.kind()).into_iter().flatten();
+        defaults.chain(&declared.records[address]).copied()
+    };
 
-    let mut manifest =
-        Manifest { name: None, specs: BTreeMap::new(), secret_lines: BTreeMap::new() };
-    let (mut tables, mut metrics_line) = (BTreeMap::new(), None);
-    for (key, section) in document.get_ref() {
-        let (at, key) = (key.span().start, key.get_ref().as_ref());
-        match (key, kinds.get(key).filter(|_| key != var::KIND), section.get_ref()) {
-            ("name", _, DeValue::String(name)) if !name.trim().is_empty() => {
-                manifest.name = Some(name.to_string());
-            }
-            ("name", ..) => reader.note(at, key, "must be text, and not empty"),
-            (STORE, _, DeValue::String(_)) => {}
-            (STORE, ..) => reader.note(at, key, "must be text, such as \"etcd://127.0.0.1:2379\""),
-            (metrics::KIND, Some(kind), _) => metrics_line = Some((at, kind, section)),
-            (VARS, _, DeValue::Table(section)) => {
-                manifest.specs.extend(section.iter().filter_map(|(name, it)| reader.var(name, it)));
-            }
-            (VARS, ..) => {
-                reader.note(at, key, "must be a table, such as [vars] with release = \"v1\"");
-            }
-            (_, Some(kind), DeValue::Table(section)) => {
-                for (name, table) in section {
-                    if let Some((address, checked)) = reader.record(kind, name, table) {
-                        tables.insert(address.clone(), (name.span().start, table));
-                        for (secret, path) in &checked.secrets {
-                            let line = reader.line(locate(table, path, name.span().start).0);
-                            manifest.secret_lines.insert((address.clone(), secret.clone()), line);
-                        }
-                        manifest.specs.insert(address, checked);
-                    }
-                }
-            }
-            (_, Some(_), _) => {
-                reader.note(at, key, &format!("must contain named tables, such as [{key}.NAME]"));
-            }
-            (_, None, _) => {
-                let mut valid = [&kinds.names()[..], &["name", STORE, VARS]].concat();
-                valid.retain(|&name| name != var::KIND);
-                reader.note(at, key, &format!("unknown kind{}", suggestion(key, &valid)));
-            }
+    let own = specs.iter().flat_map(|(at, it)| it.problems.iter().map(|p| (at.clone(), p.clone())));
+    for (address, mut problem) in own.chain(relations::check(kinds, &specs)) {
+        // A mistake in the defaults is reported once, not for each record that inherits it.
+        if builder.in_defaults.get(address.kind()).is_some_and(|all| all.contains(&problem)) {
+            continue;
         }
-    }
-
-    if let Some((at, kind, line)) = metrics_line
-        && let Some((address, checked)) = reader.metrics(kind, (at, line), &manifest)
-    {
-        tables.insert(address.clone(), (at, line));
-        manifest.specs.insert(address, checked);
-    }
-    let own = manifest.specs.iter().flat_map(|(address, checked)| {
-        checked.problems.iter().map(|p| (address.clone(), p.clone()))
-    });
-    for (address, mut problem) in own.chain(relations::check(kinds, &manifest.specs)) {
-        let (start, table) = tables[&address];
-        if problem.path == ["content"] && table.get_ref().get(SOURCE).is_some() {
+        if problem.path == ["content"] && locate(parts(&address), &[SOURCE.to_owned()]).1 {
             problem = Problem::at(SOURCE, format!("in that file, {}", problem.message));
         }
         // After a syntax error, something that seems missing may just have failed to parse.
-        let (at, present) = locate(table, &problem.path, start);
+        let (at, present) = locate(parts(&address), &problem.path);
         if unreadable.is_empty()
             || (present
                 && !problem.message.starts_with("there is no")
-                && !unreadable.contains(&Some(reader.line(at))))
+                && !unreadable.contains(&(reader.path(at).to_owned(), Some(reader.line(at)))))
         {
             reader.note(at, &problem.subject(&address), &problem.message);
         }
     }
-    if reader.mistakes.is_empty() && manifest.specs.keys().all(|it| it.kind() == var::KIND) {
+    if reader.mistakes.is_empty() && specs.keys().all(|it| it.kind() == var::KIND) {
         let message = "declares nothing; to remove everything, use `trueup destroy`".to_owned();
         reader.mistakes.push(ManifestError::whole_file(message));
     }
-    reader.mistakes.sort();
-    if reader.mistakes.is_empty() { Ok(manifest) } else { Err(ManifestErrors(reader.mistakes)) }
-}
-
-/// Returns the offset of the field at `path` and `true`, or the offset of the nearest enclosing
-/// table and `false`.
-fn locate(mut value: &Spanned<DeValue>, path: &[String], mut at: usize) -> (usize, bool) {
-    for key in path {
-        let inner = match value.get_ref() {
-            DeValue::Table(table) => {
-                table.get_key_value(key.as_str()).map(|(key, inner)| (key.span().start, inner))
-            }
-            DeValue::Array(items) => key
-                .parse()
-                .ok()
-                .and_then(|at: usize| items.get(at))
-                .map(|item| (item.span().start, item)),
-            _ => None,
-        };
-        let Some(inner) = inner else { return (at, false) };
-        (at, value) = inner;
+    let mut lines = BTreeMap::new();
+    for (address, checked) in &specs {
+        let of_templates = substitution::mentions(&checked.templates).map(|it| it.path);
+        for path in checked.secrets.values().cloned().chain(of_templates).chain([Vec::new()]) {
+            let (at, _) = locate(parts(address), &path);
+            lines.insert((address.clone(), path), (at.file, reader.line(at)));
+        }
     }
-    (at, true)
+    let files = files.iter().map(|file| file.name.path.clone()).collect();
+    let name = declared.name.clone();
+    reader.finish(Manifest { name, specs, secret_settings, files, lines })
 }
 
-struct Reader<'a> {
+struct Builder<'a> {
     folder: &'a Folder,
-    newlines: Vec<usize>,
+    reader: Reader<'a>,
+    values: var::Values,
+    /// The problems that each kind's defaults have by themselves.
+    in_defaults: BTreeMap<String, Vec<Problem>>,
     /// The total size of the files inlined through `source` so far, in bytes.
     inlined: u64,
-    mistakes: Vec<ManifestError>,
 }
 
-impl<'a> Reader<'a> {
-    /// Returns as much of the document as parses, and a reader that holds the syntax errors.
-    fn parse<'t>(text: &'t str, folder: &'a Folder) -> (Spanned<DeTable<'t>>, Self) {
-        let (document, errors) = syntax::read(text);
-        let newlines = text.match_indices('\n').map(|(at, _)| at).collect();
-        let mut reader = Self { folder, newlines, inlined: 0, mistakes: Vec::new() };
-        for error in errors {
-            if reader.mistakes.len() == MAX_SYNTAX_ERRORS {
-                break;
-            }
-            let line = error.offset.map(|offset| reader.line(offset));
-            // One typo can cause several parser errors, so report one per line.
-            if reader.mistakes.iter().all(|earlier| earlier.line != line) {
-                reader.mistakes.push(ManifestError { line, subject: None, message: error.message });
+impl<'a> Builder<'a> {
+    fn new(folder: &'a Folder, reader: Reader<'a>) -> Self {
+        Self {
+            folder,
+            reader,
+            values: var::Values::new(),
+            in_defaults: BTreeMap::new(),
+            inlined: 0,
+        }
+    }
+
+    fn all(&mut self, kinds: &Kinds, declared: &mut Declarations) -> BTreeMap<Address, Checked> {
+        let (vars, records): (Vec<_>, Vec<_>) =
+            declared.records.iter().partition(|(address, _)| address.kind() == var::KIND);
+        let mut specs: BTreeMap<_, _> = (vars.into_iter())
+            .filter_map(|(address, parts)| {
+                Some((address.clone(), self.var(address, *parts.last()?)?))
+            })
+            .collect();
+        self.values = var::values(specs.iter().map(|(address, it)| (address, &it.spec)));
+        let defaults: BTreeMap<_, _> = (declared.defaults.iter())
+            .filter_map(|(&kind, parts)| Some((kind, self.defaults(kinds.get(kind)?, parts))))
+            .collect();
+        for (address, parts) in records {
+            let inherited = defaults.get(address.kind()).cloned().unwrap_or_default();
+            if let Some(kind) = kinds.get(address.kind())
+                && let Some(mut given) = self.lay(kind, inherited, parts, address.as_str())
+            {
+                let unread = self.inline_source(kind, &mut given);
+                let mut checked = kind.check_with(&given, &self.values);
+                checked.problems.extend(unread);
+                specs.insert(address.clone(), checked);
             }
         }
-        (document, reader)
+        if let Some((part, kind)) = declared.metrics.zip(kinds.get(metrics::KIND))
+            && let Some((address, checked)) = self.metrics(kind, part, &specs)
+        {
+            declared.records.insert(address.clone(), vec![part]);
+            specs.insert(address, checked);
+        }
+        specs
     }
 
-    fn line(&self, offset: usize) -> usize {
-        self.newlines.partition_point(|&newline| newline < offset) + 1
+    fn fields(&mut self, kind: &dyn Kind, part: Part, subject: &str) -> Option<Fields> {
+        let converted = values::fields(kind, part.value.get_ref().as_table()?);
+        converted
+            .map_err(|(offset, why)| self.reader.note(Position { offset, ..part.at }, subject, why))
+            .ok()
     }
 
-    fn note(&mut self, offset: usize, subject: &str, message: &str) {
-        self.mistakes.push(ManifestError {
-            line: Some(self.line(offset)),
-            subject: Some(shorten(subject, MAX_SUBJECT_CHARS)),
-            message: shorten(message, MAX_MESSAGE_CHARS),
-        });
-    }
-
-    fn record(
+    /// Lays the parts over `given`, in order.
+    fn lay(
         &mut self,
         kind: &dyn Kind,
-        name: &Spanned<std::borrow::Cow<str>>,
-        table: &Spanned<DeValue>,
-    ) -> Option<(Address, Checked)> {
-        let label = format!("{}.{}", kind.name(), name.get_ref());
-        let at = name.span().start;
-        let address = Address::new(kind.name(), name.get_ref())
-            .map_err(|error| self.note(at, &label, &error.to_string()))
-            .ok()?;
-        let Some(table) = table.get_ref().as_table() else {
-            let why =
-                format!("is a field outside any record; start one with [{}.NAME]", kind.name());
-            self.note(at, &label, &why);
-            return None;
-        };
-        let mut given =
-            values::fields(kind, table).map_err(|(at, why)| self.note(at, &label, why)).ok()?;
-        let unread = self.inline_source(kind, &mut given);
-        let mut checked = kind.check(&given);
-        checked.problems.extend(unread);
-        Some((address, checked))
+        mut given: Fields,
+        parts: &[Part],
+        subject: &str,
+    ) -> Option<Fields> {
+        for &part in parts {
+            let mut own = self.fields(kind, part, subject)?;
+            if let Err(why) = own.remove(UNSET).map_or(Ok(()), |names| unset(&mut given, &names)) {
+                let (at, _) = locate([part], &[UNSET.to_owned()]);
+                self.reader.note(at, &format!("{subject}.{UNSET}"), &why);
+            }
+            if self.reader.layer(part.at) == Layer::Base {
+                self.use_own_dotenv(&mut own);
+            }
+            if given.is_empty() {
+                given = own;
+            } else {
+                fields::lay_over(&mut given, own);
+            }
+        }
+        Some(given)
     }
 
-    fn var(
-        &mut self,
-        name: &Spanned<std::borrow::Cow<str>>,
-        value: &Spanned<DeValue>,
-    ) -> Option<(Address, Checked)> {
-        let read = || {
-            let address = Address::new(var::KIND, name.get_ref()).map_err(|it| it.to_string())?;
-            let value = values::spelled(value).map_err(|(_, why)| why)?;
-            Ok((address, var::checked(value)?))
+    /// Makes `env_file = ".env"` mean the environment's own file, so that it does not get the
+    /// secrets of the default environment.
+    fn use_own_dotenv(&self, given: &mut Fields) {
+        let paths = match self.folder.environment().and_then(|_| given.get_mut("env_file")) {
+            Some(Value::Array(paths)) => &mut paths[..],
+            Some(path) => std::slice::from_mut(path),
+            None => return,
         };
-        let label = format!("{VARS}.{}", name.get_ref());
-        read().map_err(|why: String| self.note(name.span().start, &label, &why)).ok()
+        for path in
+            paths.iter_mut().filter(|it| fields::show(it).trim_start_matches("./") == DOTENV)
+        {
+            *path = self.folder.dotenv_name().into();
+        }
+    }
+
+    /// Merges a kind's defaults, and reports the fields that are wrong whichever record gets them.
+    fn defaults(&mut self, kind: &dyn Kind, parts: &[Part]) -> Fields {
+        let subject = format!("{DEFAULTS}.{}", kind.name());
+        let given = self.lay(kind, Fields::new(), parts, &subject).unwrap_or_default();
+        let (mut checker, mut plain) = (Checker::default(), given.clone());
+        for field in kind.check_with(&given, &self.values).templates.keys() {
+            fields::set(&mut plain, &field.split('.').collect::<Vec<_>>(), None);
+        }
+        checker.table(kind.schema(), &plain);
+        for problem in checker.problems {
+            if let (at, true) = locate(parts.iter().copied(), &problem.path) {
+                self.reader.note(
+                    at,
+                    &format!("{subject}.{}", problem.path.join(".")),
+                    &problem.message,
+                );
+                self.in_defaults.entry(kind.name().to_owned()).or_default().push(problem);
+            }
+        }
+        given
+    }
+
+    fn var(&mut self, address: &Address, part: Part) -> Option<Checked> {
+        let value = values::spelled(part.value).map_err(|(_, why)| why.to_owned());
+        let subject = format!("{VARS}.{}", address.name());
+        value.and_then(var::checked).map_err(|why| self.reader.note(part.at, &subject, &why)).ok()
     }
 
     /// Turns the `metrics` line into a record that is on all of the manifest's hosts.
     fn metrics(
         &mut self,
         kind: &dyn Kind,
-        (at, line): (usize, &Spanned<DeValue>),
-        manifest: &Manifest,
+        part: Part,
+        specs: &BTreeMap<Address, Checked>,
     ) -> Option<(Address, Checked)> {
-        let hosts: Vec<_> = manifest.specs.keys().filter(|it| it.kind() == HOST).collect();
-        let mut given =
-            fields::of(&json!({ metrics::LISTEN: line.get_ref().as_str().unwrap_or_default() }));
+        let hosts: Vec<_> = specs.keys().filter(|it| it.kind() == HOST).collect();
+        let mut given = fields::of(
+            &json!({ metrics::LISTEN: part.value.get_ref().as_str().unwrap_or_default() }),
+        );
         given.extend((!hosts.is_empty()).then(|| (ON.to_owned(), json!(hosts))));
-        let checked = kind.check(&given);
+        let checked = kind.check_with(&given, &self.values);
         if !checked.problems.is_empty() {
             let why = "must be an IP address and a port, such as metrics = \"127.0.0.1:9464\"";
-            self.note(at, metrics::KIND, why);
+            self.reader.note(part.at, metrics::KIND, why);
             return None;
         }
         Some((Address::new(metrics::KIND, metrics::NAME).ok()?, checked))
@@ -280,18 +286,33 @@ impl<'a> Reader<'a> {
         let key = given.keys().find(is_meant);
         let key = key?.clone();
         let source = given.remove(&key)?;
-        let read = match source.as_str() {
+        let read = match substitution::filled(&source, &self.values) {
             _ if key != SOURCE => Err(format!("unknown field{}", suggestion(&key, &[SOURCE]))),
             _ if given.contains_key("content") => {
                 Err("cannot be given together with `content`".to_owned())
             }
-            Some(_) if self.inlined > MAX_STACK_BYTES => Err(stack_too_large()),
-            Some(path) => text_file::read_exactly(&self.folder.root().join(path), MAX_RECORD_BYTES)
-                .map_err(|error| format!("cannot read {path}: {}", root_cause(&error))),
-            None => Err("must be the path of a file".to_owned()),
+            Ok(_) if self.inlined > MAX_STACK_BYTES => Err(stack_too_large()),
+            Ok(Some(Value::String(path))) => {
+                text_file::read_exactly(&self.folder.root().join(&path), MAX_RECORD_BYTES)
+                    .map_err(|error| format!("cannot read {path}: {}", root_cause(&error)))
+            }
+            Ok(Some(_)) => Err("must be the path of a file".to_owned()),
+            Ok(None) => Err("uses a variable that [vars] does not have".to_owned()),
+            Err(why) => Err(why),
         };
         self.inlined += read.as_ref().map_or(0, |text| text.len() as u64);
         given.or_insert("content", read.clone().unwrap_or_default().into());
         read.err().map(|message| Problem::at(&key, message))
     }
+}
+
+fn unset(given: &mut Fields, names: &Value) -> Result<(), String> {
+    let wrong = "must be a list of field names, such as [\"health.http\"]";
+    for name in names.as_array().ok_or(wrong)? {
+        let path: Vec<_> = name.as_str().ok_or(wrong)?.split('.').collect();
+        fields::get(given, &path)
+            .ok_or_else(|| format!("{name} is not inherited from anywhere"))?;
+        fields::set(given, &path, None);
+    }
+    Ok(())
 }

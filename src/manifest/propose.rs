@@ -3,12 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Manifest, ManifestError, ManifestErrors, relations};
+use super::{Manifest, ManifestErrors, relations};
 use crate::{
     kinds::{
-        Kinds,
+        Checked, Kinds,
         service::{self, autoscale},
-        var,
+        substitution, var,
     },
     model::{Address, Fields, Here, Record, Timestamp, fields},
     schema::Problem,
@@ -25,6 +25,36 @@ pub struct Live {
     pub vars: BTreeMap<Address, String>,
 }
 
+impl Live {
+    /// Returns a record's next spec. At least one of `declared` and `live` is given.
+    fn merged(
+        &self,
+        address: &Address,
+        declared: Option<&Checked>,
+        live: Option<&Stored<Record>>,
+    ) -> Fields {
+        let is_reset = self.reset && address.kind() != var::KIND;
+        let mut merged = match (declared, live) {
+            (Some(declared), Some(live)) if !is_reset => {
+                let mut merged = fields::merge(&live.manifest, &declared.spec, &live.spec);
+                // If the manifest no longer sets the count, keep the live count.
+                if let Some(count) = live.spec.get(service::COUNT) {
+                    merged.or_insert(service::COUNT, count.clone());
+                }
+                merged
+            }
+            (Some(declared), _) => declared.spec.clone(),
+            (None, live) => live.map(|live| live.spec.clone()).unwrap_or_default(),
+        };
+        if let Some(live) = live.filter(|_| address.kind() == service::KIND) {
+            autoscale::keep_count(&mut merged, &live.spec);
+        }
+        let given = self.vars.get(address);
+        merged.extend(given.map(|value| (var::VALUE.to_owned(), value.as_str().into())));
+        merged
+    }
+}
+
 impl Manifest {
     /// Returns the records that change when the addresses in `scope` are applied, with `None` for a
     /// deleted record.
@@ -35,8 +65,13 @@ impl Manifest {
         (scope, handling): (&BTreeSet<Address>, &Live),
         (actor, here, now): (&str, &Here, Timestamp),
         keys: &Keys,
-        fingerprint: impl Fn(&Address, &str) -> Result<String, String>,
+        fingerprint: impl Fn(&Record, &str) -> Result<String, String>,
     ) -> Result<BTreeMap<Address, Option<Record>>, ManifestErrors> {
+        let vars = self.specs.iter().filter(|(address, _)| address.kind() == var::KIND);
+        let vars: Vec<_> = vars
+            .map(|(at, declared)| (at, handling.merged(at, Some(declared), state.records.get(at))))
+            .collect();
+        let values = var::values(vars.iter().map(|(address, spec)| (*address, spec)));
         let mut proposed = BTreeMap::new();
         let (mut outcome, mut missing) = (BTreeMap::new(), Vec::new());
         for address in self.specs.keys().chain(state.records.keys()).collect::<BTreeSet<_>>() {
@@ -46,65 +81,52 @@ impl Manifest {
                 proposed.insert(address.clone(), None);
                 continue;
             }
-            let Some(kind) = kinds.get(address.kind()) else { continue };
-            let is_reset = handling.reset && address.kind() != var::KIND;
-            let mut merged: Fields = match (declared, live) {
-                (Some(declared), Some(live)) if !is_reset => {
-                    let mut merged = fields::merge(&live.manifest, &declared.spec, &live.spec);
-                    // If the manifest no longer sets the count, keep the live count.
-                    if let Some(count) = live.spec.get(service::COUNT) {
-                        merged.or_insert(service::COUNT, count.clone());
-                    }
-                    merged
-                }
-                (Some(declared), _) => declared.spec.clone(),
-                (None, Some(live)) => live.spec.clone(),
-                (None, None) => continue,
-            };
-            if let Some(live) = live.filter(|_| address.kind() == service::KIND) {
-                autoscale::keep_count(&mut merged, &live.spec);
+            let exists = declared.is_some() || live.is_some();
+            let Some(kind) = kinds.get(address.kind()).filter(|_| exists) else { continue };
+            let substituted = (declared.filter(|it| !it.templates.is_empty()))
+                .map(|it| kind.check_with(&it.written(), &values));
+            if let Some(wrong) = substituted.as_ref().filter(|it| !it.problems.is_empty()) {
+                missing.extend(wrong.problems.iter().map(|it| self.error(address, it.clone())));
+                outcome.extend(declared.map(|it| (address.clone(), it.clone())));
+                continue;
             }
-            let given = handling.vars.get(address);
-            merged.extend(given.map(|value| (var::VALUE.to_owned(), value.as_str().into())));
-            let merged = kind.completed(merged);
+            let declared = substituted.as_ref().or(declared);
+            let merged = kind.completed(handling.merged(address, declared, live));
             let known = declared.filter(|declared| declared.spec == merged).cloned();
-            let checked = known.unwrap_or_else(|| kind.check(&merged));
+            let templates = declared.map(|it| &it.templates).or(live.map(|it| &it.value.templates));
+            let templates = templates.cloned().unwrap_or_default();
+            let checked = known.unwrap_or_else(|| {
+                let mut checked = kind.check(&merged);
+                checked.mentions.extend(substitution::mentions(&templates));
+                checked
+            });
             if let Some(declared) = declared {
                 let mut record = Record {
                     manifest: declared.spec.clone(),
+                    templates,
                     extra: live.map(|live| live.extra.clone()).unwrap_or_default(),
                     ..Record::new(address.clone(), checked.spec.clone(), checked.dependencies())
                 };
                 autoscale::carry_over(&mut record, live.map(|live| &live.value));
                 for (name, path) in &checked.secrets {
-                    match fingerprint(address, name) {
+                    match fingerprint(&record, name) {
                         Ok(fingerprint) => drop(record.secrets.insert(name.clone(), fingerprint)),
-                        Err(message) => missing.push(ManifestError {
-                            line: self.secret_lines.get(&(address.clone(), name.clone())).copied(),
-                            subject: Some(
-                                Problem { path: path.clone(), message: String::new() }
-                                    .subject(address),
-                            ),
-                            message,
-                        }),
+                        Err(message) => missing
+                            .push(self.error(address, Problem { path: path.clone(), message })),
                     }
                 }
                 let unsafe_setting = kind
                     .unsafe_setting(&record.spec)
                     .filter(|_| live.is_none_or(|it| it.hash != record.hash));
-                missing.extend(unsafe_setting.map(|problem| ManifestError {
-                    line: None,
-                    subject: Some(problem.subject(address)),
-                    message: problem.message,
-                }));
+                missing.extend(unsafe_setting.map(|problem| self.error(address, problem)));
                 kinds.set_home(&mut record, live.map(|live| &live.value), here);
                 if let Err(problem) = kinds.read_extra_inputs(&mut record, here, keys) {
-                    let subject = Some(problem.subject(address));
-                    missing.push(ManifestError { line: None, subject, message: problem.message });
+                    missing.push(self.error(address, problem));
                 }
                 let is_same = |live: &Stored<Record>| {
                     (&live.spec, &live.manifest, &live.secrets, &live.extra)
                         == (&record.spec, &record.manifest, &record.secrets, &record.extra)
+                        && live.templates == record.templates
                 };
                 if !live.is_some_and(is_same) {
                     record.sign(live.map(|live| &live.value), actor, now);
@@ -118,13 +140,12 @@ impl Manifest {
         let own = outcome.iter().flat_map(|(address, checked)| {
             checked.problems.iter().map(|p| (address.clone(), p.clone()))
         });
-        let mistake = |(address, problem): (Address, Problem)| ManifestError {
-            line: None,
-            subject: Some(problem.subject(&address)),
-            message: format!(
+        let mistake = |(address, problem): (Address, Problem)| {
+            let message = format!(
                 "{} (including stored values that this apply does not change; see `trueup get {address}`)",
                 problem.message
-            ),
+            );
+            self.error(&address, Problem { message, ..problem })
         };
         missing.sort();
         let mixed = own.chain(relations::check(kinds, &outcome)).map(mistake);

@@ -157,6 +157,36 @@ fn every_example_fits_the_schema_and_is_valid_apart_from_omitted_records() {
 }
 
 #[test]
+fn any_field_of_any_example_can_come_from_a_variable() {
+    let mut tried = BTreeSet::new();
+    for text in examples().into_iter().filter(|text| read(text).is_ok()) {
+        let whole: toml::Table = text.parse().unwrap();
+        let mut open: Vec<_> = whole.iter().map(|(key, it)| (vec![key.as_str()], it)).collect();
+        while let Some((path, value)) = open.pop() {
+            let item = value.as_array().and_then(|items| items.first()).unwrap_or(value);
+            let shown = item.as_str().map_or_else(|| item.to_string(), str::to_owned);
+            if let Some(table) = value.as_table() {
+                open.extend(table.iter().map(|(key, it)| ([&path[..], &[key]].concat(), it)));
+            } else if path.len() > 2 && path[2] != "unset" && !shown.contains("${{") {
+                let mut changed = toml::Value::Table(whole.clone());
+                let field = path.iter().fold(&mut changed, |it, key| &mut it[key]);
+                *if field.is_array() { &mut field[0] } else { field } = "${{ var.x }}".into();
+                let vars = changed.as_table_mut().unwrap().entry("vars");
+                let vars = vars.or_insert(toml::Table::new().into()).as_table_mut().unwrap();
+                vars.insert("x".to_owned(), shown.into());
+                let text = toml::to_string(&changed).unwrap();
+                if let Err(errors) = read(&text) {
+                    tried.insert(format!("!!! {path:?}: {errors}"));
+                }
+                assert_eq!(fits_the_schema(&text), Ok(()));
+                tried.insert(format!("{} {}", path[0], path[2..].join(".")));
+            }
+        }
+    }
+    assert!(tried.len() > 400, "{tried:#?}");
+}
+
+#[test]
 fn the_schema_rejects_invalid_fields() {
     for wrong in [
         "[servise.a]",
@@ -167,7 +197,7 @@ fn the_schema_rejects_invalid_fields() {
         "[service.a]\nhealth = { interval = 5 }",
         "[task.a]\ncommand = 'x'\non = ['host.a', 'host.b']",
         "[balancer.a]\nkind = 'traefik'",
-        "[file.a]\ncontent = ''",
+        "[defaults.file]\npath = []",
     ] {
         assert!(fits_the_schema(wrong).is_err() && read(wrong).is_err(), "{wrong}");
     }

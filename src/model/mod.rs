@@ -19,7 +19,9 @@ mod record;
 mod report;
 pub mod rollout;
 pub mod secret_ref;
+mod secret_source;
 mod serving;
+pub mod task_runs;
 pub mod template;
 pub mod text;
 mod time;
@@ -41,8 +43,9 @@ pub use self::{
     record::{Record, RolledBack, Signature},
     report::{
         AgentReport, Ask, Convergence, Phase, Presence, ProcessId, ProcessReport, ProcessState,
-        SlowCrashes, TargetReport,
+        ReloadReport, SlowCrashes, TargetReport,
     },
+    secret_source::SecretSource,
     serving::{Endpoints, Merged, merge},
     time::{Span, Timestamp},
 };

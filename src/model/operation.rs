@@ -69,6 +69,9 @@ pub enum Verb {
     Start,
     Stop,
     Restart,
+    Reload,
+    /// A run of a task that an operator asked for.
+    Run,
     Delete,
     Destroy,
     Refresh,
@@ -104,6 +107,7 @@ impl Verb {
                 | Self::Reconcile
                 | Self::Rollback
                 | Self::Retry
+                | Self::Run
         )
     }
 
@@ -115,6 +119,8 @@ impl Verb {
             Self::Start => "start",
             Self::Stop => "stop",
             Self::Restart => "restart",
+            Self::Reload => "reload",
+            Self::Run => "run",
             Self::Delete => "delete",
             Self::Destroy => "destroy",
             Self::Refresh => "refresh",

@@ -23,6 +23,10 @@ pub struct Record {
     pub hash: Hash,
     /// The form last applied from the manifest. The next manifest edit is computed against it.
     pub manifest: Fields,
+    /// What the manifest has, by dotted name, in the fields whose variables are already filled in
+    /// above. Those are the fields that trueup reads from the spec itself, such as a count.
+    #[serde(default, skip_serializing_if = "Fields::is_empty")]
+    pub templates: Fields,
     pub dependencies: BTreeSet<Address>,
     /// The fingerprint of each secret that the spec names, as of the last apply.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -92,6 +96,7 @@ impl Record {
             address,
             hash: Self::hash_of(&spec),
             manifest: spec.clone(),
+            templates: Fields::new(),
             spec,
             dependencies,
             secrets: BTreeMap::new(),
@@ -121,6 +126,11 @@ impl Record {
             (_, false) => serde_json::to_vec(&(hash, secrets, extra)),
         };
         Hash::of_bytes(&parts.unwrap_or_default())
+    }
+
+    /// Returns the manifest form as it was written, whatever values its variables have.
+    pub fn written(&self) -> Fields {
+        fields::with_dotted(&self.manifest, &self.templates)
     }
 
     /// Records `by` as the author of the change from `before` to this record.

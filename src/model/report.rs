@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Address, Endpoints, Id, Place, Revision, Timestamp};
+use super::{Address, Endpoints, Hash, Id, Place, Revision, Timestamp};
 
 /// Identifies one process permanently, unlike a pid, which can be reused.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +19,9 @@ pub struct AgentReport {
     /// The store format that the agent supports. Agents of format 1 do not report it.
     #[serde(default)]
     pub format: i64,
+    /// Why the agent cannot enforce `cpu`, if it cannot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_refusal: Option<String>,
 }
 
 /// Announces the running agent of a host, or of a machine that shares a store.
@@ -33,6 +36,9 @@ pub struct Presence {
     pub lease: Id,
     /// The boot id. Agents with the same one share one machine's ports.
     pub boot: String,
+    /// As in [`AgentReport`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_refusal: Option<String>,
 }
 
 /// A request to the agent about one record.
@@ -112,6 +118,15 @@ pub struct ProcessReport {
     /// The failures in a row that each came within minutes of a start, if they were not quick ones.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slow_crashes: Option<SlowCrashes>,
+    /// The outcome of the last reload.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reload: Option<ReloadReport>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ReloadReport {
+    pub token: Hash,
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,6 +152,7 @@ impl ProcessReport {
             port_taken: None,
             started: None,
             slow_crashes: None,
+            reload: None,
         }
     }
 }

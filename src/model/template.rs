@@ -181,6 +181,14 @@ pub fn fill(
     Ok(Filled { fields, partial: (!planned.is_known()).then_some(planned) })
 }
 
+/// Replaces each reference with the text that `lookup` returns, without quoting.
+pub fn fill_plain(
+    template: &Fields,
+    lookup: impl Fn(&Reference) -> String,
+) -> Result<Fields, String> {
+    Ok(fill(template, |_| Syntax::Plain, |it| Planned::Known(lookup(it).into()))?.fields)
+}
+
 /// Applies the filter. A URL field skips it, because it already encodes every value.
 fn filtered(value: &Value, filter: Option<Filter>, syntax: Syntax) -> String {
     match filter {

@@ -159,6 +159,17 @@ pub fn suggestion(wrong: &str, valid: &[&str]) -> String {
     }
 }
 
+/// Names an environment in a sentence.
+pub fn environment(name: Option<&str>) -> String {
+    name.map_or("the default environment".to_owned(), |name| format!("the environment `{name}`"))
+}
+
+/// Makes the commands that a message suggests act on the same environment.
+pub fn with_environment_flag(message: &str, environment: Option<&str>) -> String {
+    let with_flag = |name| message.replace("`trueup ", &format!("`trueup -e {name} "));
+    environment.map_or_else(|| message.to_owned(), with_flag)
+}
+
 /// Returns the innermost cause of an error, which is the part that an operator can act on.
 pub fn root_cause(mut error: &dyn Error) -> String {
     while let Some(source) = error.source() {

@@ -17,9 +17,12 @@ pub enum EventKind {
     /// Any other change by an operator.
     Change,
     Crash,
-    /// A process could not be started, or an alert could not be delivered.
+    /// A process could not be started, a task's run failed, or an alert could not be delivered.
     Failed,
     Restart,
+    Reload,
+    /// A scheduled run was not started at its time.
+    Missed,
     Unhealthy,
     Healthy,
     Joined,

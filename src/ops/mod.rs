@@ -20,12 +20,11 @@ mod stack;
 mod write;
 
 pub use self::{
-    commands::{
-        Request, init, one_off::one_off, perform, state, undo::LAST as LAST_DEPLOY, unit::unit,
-    },
+    commands::{Request, init, perform, secret, state, undo::LAST as LAST_DEPLOY, unit::unit},
     plan::{
         proposal::{Intent, Setting, plan},
         scaling::scaling,
+        validate::validate,
     },
     query::{
         autoscalers::AutoscalerView,
@@ -42,7 +41,10 @@ pub use self::{
         tasks::TaskStatus,
         verdict::{Verdict, causes},
     },
-    remote::logs::{LogFilter, LogLine},
+    remote::{
+        logs::{LogFilter, LogLine},
+        one_off::{OneOff, one_off},
+    },
     run::{
         cancel,
         operator::{Operator, Question},

@@ -26,10 +26,31 @@ pub fn name_of(uid: u32) -> String {
     User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or(uid.to_string(), |user| user.name)
 }
 
+/// Returns `USER:GROUP`, with a number for an id that has no name.
+pub fn owner_name(uid: u32, gid: u32) -> String {
+    let group = Group::from_gid(Gid::from_raw(gid)).ok().flatten();
+    format!("{}:{}", name_of(uid), group.map_or(gid.to_string(), |group| group.name))
+}
+
 impl Account {
     /// Looks up `USER` or `USER:GROUP`, each a name or a number. Fails if this process may not
     /// switch to it.
     pub fn find(text: &str) -> Result<Self, String> {
+        let account = Self::look_up(text)?;
+        if !Uid::effective().is_root() && !account.is_ours() {
+            return Err(format!(
+                "running as `{text}` requires the agent or the command to run as root"
+            ));
+        }
+        Ok(account)
+    }
+
+    /// Returns the user and group ids of `USER` or `USER:GROUP`.
+    pub fn ids(text: &str) -> Result<(u32, u32), String> {
+        Self::look_up(text).map(|account| (account.uid.as_raw(), account.gid.as_raw()))
+    }
+
+    fn look_up(text: &str) -> Result<Self, String> {
         let (name, group) = text.split_once(':').map_or((text, None), |(a, b)| (a, Some(b)));
         let number = name.parse().ok().map(Uid::from_raw);
         let user = number.map_or_else(|| User::from_name(name), User::from_uid).ok().flatten();
@@ -45,11 +66,6 @@ impl Account {
             let named = || Some(Group::from_name(group).ok()??.gid);
             account.gid = (group.parse().ok().map(Gid::from_raw).or_else(named))
                 .ok_or_else(|| format!("there is no group `{group}` on this machine"))?;
-        }
-        if !Uid::effective().is_root() && !account.is_ours() {
-            return Err(format!(
-                "running as `{text}` requires the agent or the command to run as root"
-            ));
         }
         Ok(account)
     }

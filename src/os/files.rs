@@ -18,7 +18,7 @@ use crate::model::Hash;
 pub fn write_durably(path: &Path, content: &[u8], mode: Option<u32>) -> io::Result<()> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     make_folders(folder)?;
-    let staged = Staged::write(path, content, mode)?;
+    let staged = Staged::write(path, content, mode, None)?;
     staged.file.sync_all()?;
     staged.put_in_place()?;
     sync_folder(folder)
@@ -34,7 +34,12 @@ pub struct Staged<'a> {
 
 impl<'a> Staged<'a> {
     /// Writes the temporary file. The folder must exist.
-    pub fn write(path: &'a Path, content: &[u8], mode: Option<u32>) -> io::Result<Self> {
+    pub fn write(
+        path: &'a Path,
+        content: &[u8],
+        mode: Option<u32>,
+        owner: Option<(u32, u32)>,
+    ) -> io::Result<Self> {
         let old = fs::symlink_metadata(path).ok().filter(fs::Metadata::is_file);
         let mode = mode.or(old.as_ref().map(mode_of)).unwrap_or(0o644);
         let staging = staging(path);
@@ -47,7 +52,9 @@ impl<'a> Staged<'a> {
         };
         let mut staged = Self { file, path, staging: Some(staging) };
         staged.file.write_all(content)?;
-        if let Some(old) = &old {
+        if let Some((uid, gid)) = owner {
+            fchown(&staged.file, Some(uid), Some(gid))?;
+        } else if let Some(old) = &old {
             let _ = fchown(&staged.file, Some(old.uid()), Some(old.gid()));
         }
         staged.file.set_permissions(Permissions::from_mode(mode))?;
@@ -77,9 +84,9 @@ pub fn sync_folder(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
-/// Removes the temporary file that an interrupted write left next to `path`.
+/// Removes the temporary files that an interrupted write left next to `path`.
 pub fn clear_staging(path: &Path) -> io::Result<()> {
-    remove_if_there(&staging(path)).map(drop)
+    remove_if_there(&trial_path(path)).and(remove_if_there(&staging(path))).map(drop)
 }
 
 pub fn remove_durably(path: &Path) -> io::Result<()> {
@@ -114,6 +121,16 @@ fn staging(path: &Path) -> PathBuf {
     path.with_file_name(format!(".trueup-{name:.16}"))
 }
 
+/// Returns the path at which new content for `path` is checked. It keeps the end of the name, from
+/// which some programs tell the format.
+pub fn trial_path(path: &Path) -> PathBuf {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let end = &name[name.ceil_char_boundary(name.len().saturating_sub(100))..];
+    let mut trial = staging(path).into_os_string();
+    trial.push(format!("-{end}"));
+    trial.into()
+}
+
 pub fn make_folders(path: &Path) -> io::Result<()> {
     let Some(parent) = path.parent().filter(|_| !path.exists()) else { return Ok(()) };
     make_folders(parent)?;
@@ -124,4 +141,17 @@ pub fn make_folders(path: &Path) -> io::Result<()> {
 /// Opens a file for writing, without truncating it. A new file is accessible only to its owner.
 pub fn open_private(path: &Path) -> io::Result<File> {
     OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)
+}
+
+/// Durably writes a file that only its owner can read. The temporary file is unique, so several
+/// processes may write at once. Without `overwrite`, the first one wins.
+pub fn create_private(path: &Path, text: &str, overwrite: bool) -> io::Result<()> {
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    let mut staged = tempfile::NamedTempFile::new_in(folder)?;
+    staged.write_all(text.as_bytes())?;
+    staged.as_file().sync_all()?;
+    match if overwrite { staged.persist(path) } else { staged.persist_noclobber(path) } {
+        Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => Err(lost.error),
+        _ => sync_folder(folder),
+    }
 }

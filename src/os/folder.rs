@@ -1,6 +1,7 @@
 //! A project's folder, and the layout of the state folder inside it.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, DirBuilder, Permissions},
     io,
     os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
@@ -9,9 +10,12 @@ use std::{
 };
 
 use super::{files, paths};
-use crate::model::Address;
+use crate::model::{Address, is_name_character};
 
 pub const MANIFEST: &str = "trueup.toml";
+pub const DOTENV: &str = ".env";
+/// The variable that is equivalent to `--env`.
+pub const ENVIRONMENT_VARIABLE: &str = "TRUEUP_ENV";
 const STATE: &str = ".trueup";
 /// The file that records the state folder's inode and the project folder that contains it.
 const ORIGIN: &str = "origin";
@@ -21,6 +25,16 @@ pub struct Folder {
     root: Arc<Path>,
     /// The symbolic link through which the folder was named, such as `current`.
     link: Option<Arc<Path>>,
+    /// `None` for the default environment. Each has its own state folder and secrets.
+    environment: Option<Arc<str>>,
+}
+
+pub fn is_environment_name(name: &str) -> bool {
+    (1..=40).contains(&name.len()) && name.chars().all(is_name_character) && !name.starts_with('-')
+}
+
+fn environment_of_manifest(file_name: &str) -> Option<&str> {
+    file_name.strip_prefix("trueup.")?.strip_suffix(".toml").filter(|it| is_environment_name(it))
 }
 
 impl Folder {
@@ -28,22 +42,56 @@ impl Folder {
         let spelled: PathBuf = std::path::absolute(path)?.components().collect();
         let link = spelled.parent().zip(spelled.file_name()).filter(|_| spelled.is_symlink());
         let link = link.map(|(parent, name)| paths::resolve_links(parent).join(name).into());
-        Ok(Self { root: path.canonicalize()?.into(), link })
+        Ok(Self { root: path.canonicalize()?.into(), link, environment: None })
     }
 
-    fn unresolved(root: &Path) -> Self {
-        Self { root: root.into(), link: None }
+    /// Returns the same folder in another environment.
+    #[must_use]
+    pub fn in_environment(&self, name: Option<&str>) -> Self {
+        Self { environment: name.map(Arc::from), ..self.clone() }
+    }
+
+    pub fn environment(&self) -> Option<&str> {
+        self.environment.as_deref()
+    }
+
+    /// Returns the folder at `path`, in this environment.
+    pub(super) fn other_at(&self, path: &Path) -> io::Result<Self> {
+        Ok(Self::at(path)?.in_environment(self.environment()))
+    }
+
+    fn unresolved(&self, root: &Path) -> Self {
+        Self { root: root.into(), link: None, environment: self.environment.clone() }
+    }
+
+    /// Returns the folder in each other environment: the default one, and each that has a manifest
+    /// or state here.
+    pub fn other_environments(&self) -> Vec<Self> {
+        let files = fs::read_dir(self.root()).into_iter().flatten().flatten();
+        let named = files.filter_map(|file| {
+            let name = file.file_name().into_string().ok()?;
+            let of_state = name.strip_prefix(STATE).and_then(|it| it.strip_prefix('.'));
+            of_state.or(environment_of_manifest(&name)).map(|name| Some(name.to_owned()))
+        });
+        let all: BTreeSet<_> = named.chain([None]).collect();
+        let others = all.iter().map(Option::as_deref).filter(|&name| name != self.environment());
+        others.map(|name| self.in_environment(name)).collect()
+    }
+
+    /// Returns `name`, followed by a dot and the environment's name if there is one.
+    pub fn with_suffix(&self, name: &str) -> String {
+        self.environment().map_or(name.to_owned(), |environment| format!("{name}.{environment}"))
     }
 
     /// Returns the nearest folder, at or above the working directory, that has a manifest or state;
     /// otherwise the working directory.
-    pub fn discover() -> io::Result<Self> {
-        let start = Self::at(".".as_ref())?;
-        let found = start.root.ancestors().map(Self::unresolved).find(Self::is_project);
+    pub fn discover(environment: Option<&str>) -> io::Result<Self> {
+        let start = Self::at(".".as_ref())?.in_environment(environment);
+        let found = start.root.ancestors().map(|it| start.unresolved(it)).find(Self::is_project);
         let found = found.unwrap_or(start);
         // After `cd current`, only the shell's `PWD` still contains the link.
         let shells = PathBuf::from(std::env::var_os("PWD").unwrap_or_default());
-        let mut spellings = shells.ancestors().filter_map(|path| Self::at(path).ok());
+        let mut spellings = shells.ancestors().filter_map(|path| found.other_at(path).ok());
         Ok(spellings.find(|it| it.root == found.root).unwrap_or(found))
     }
 
@@ -69,13 +117,36 @@ impl Folder {
         self.root.join(MANIFEST)
     }
 
-    /// Returns the path of the secrets file.
+    /// Returns the name of the file that the environment lays over the manifest.
+    pub fn overlay_name(&self) -> Option<String> {
+        self.environment().map(|environment| format!("trueup.{environment}.toml"))
+    }
+
+    pub fn dotenv_name(&self) -> String {
+        self.with_suffix(DOTENV)
+    }
+
+    /// Returns the path of the plain secrets file.
     pub fn dotenv(&self) -> PathBuf {
-        self.root.join(".env")
+        self.root.join(self.dotenv_name())
+    }
+
+    pub fn state_name(&self) -> String {
+        self.with_suffix(STATE)
     }
 
     pub fn state(&self) -> PathBuf {
-        self.root.join(STATE)
+        self.root.join(self.state_name())
+    }
+
+    /// Whether the path is a manifest, or is in a state folder, of any environment.
+    pub fn is_own_file(&self, path: &Path) -> bool {
+        let first = path.strip_prefix(self.root()).ok().and_then(|it| it.iter().next()?.to_str());
+        first.is_some_and(|name| {
+            [MANIFEST, STATE].contains(&name)
+                || name.starts_with(&format!("{STATE}."))
+                || environment_of_manifest(name).is_some()
+        })
     }
 
     /// Returns the folder for the launch files and control sockets of the processes that the agent
@@ -150,7 +221,7 @@ impl Folder {
     pub fn original(&self) -> Option<PathBuf> {
         let line = self.recall(ORIGIN)?;
         let (inode, root) = line.split_once(' ')?;
-        let theirs = Self::unresolved(Path::new(root)).fingerprint().ok()?;
+        let theirs = self.unresolved(Path::new(root)).fingerprint().ok()?;
         (theirs.1.to_string() == inode && theirs != self.fingerprint().ok()?).then(|| root.into())
     }
 

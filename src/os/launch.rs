@@ -16,9 +16,12 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
+    ENVIRONMENT_VARIABLE, Folder,
     account::Account,
     child::Child,
-    current_process, log_file, pipe,
+    current_process,
+    limits::ResourceLimits,
+    log_file, pipe,
     spawn::{self, Image, Stage},
 };
 use crate::model::{
@@ -56,17 +59,29 @@ pub struct Program {
     /// own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub part_of: Option<ProcessId>,
+    /// A start sets only `open_files`. The rest needs an [`Enforcer`](super::limits::Enforcer).
+    #[serde(default, skip_serializing_if = "ResourceLimits::is_unset")]
+    pub limits: ResourceLimits,
 }
 
 impl Program {
     /// Creates a program that runs in the launch folder, with no extra variables.
     pub fn new(argv: Vec<String>) -> Self {
-        Self { argv, dir: ".".into(), env: BTreeMap::new(), user: None, part_of: None }
+        let (env, user, part_of, limits) = Default::default();
+        Self { argv, dir: ".".into(), env, user, part_of, limits }
     }
 
     /// Creates a program that runs this binary with a subcommand.
     pub fn trueup(arguments: &[&str]) -> Self {
         Self::new([SELF].iter().chain(arguments).map(|&word| word.to_owned()).collect())
+    }
+
+    /// Makes a trueup program work in the folder's environment.
+    #[must_use]
+    pub fn in_environment_of(mut self, folder: &Folder) -> Self {
+        let variable = |name: &str| (ENVIRONMENT_VARIABLE.to_owned(), name.to_owned());
+        self.env.extend(folder.environment().map(variable));
+        self
     }
 
     /// Builds an interactive command that runs `name` with this program's folder, variables and
@@ -124,6 +139,7 @@ impl Program {
 
     fn image(&self, folder: &Path, streams: Streams) -> io::Result<Image> {
         let Streams { input, stdout, stderr } = streams;
+        self.limits.check_open_files().map_err(io::Error::other)?;
         let is_passed_on = |(name, _): &(OsString, OsString)| {
             matches!(input, Input::Text(_)) || INHERITED.iter().any(|inherited| name == inherited)
         };
@@ -166,6 +182,7 @@ impl Program {
             streams: [stdin.into(), stdout, stderr],
             user,
             file_limit: current_process::first_file_limit(),
+            open_files: self.limits.open_files,
         })
     }
 
@@ -174,6 +191,9 @@ impl Program {
             Stage::Enter => format!("enter {}", self.dir.display()),
             Stage::Become => {
                 format!("switch to user `{}`", self.user.as_deref().unwrap_or_default())
+            }
+            Stage::Limit => {
+                format!("set open_files to {}", self.limits.open_files.unwrap_or_default())
             }
             Stage::Run => format!("run {}", self.name()),
         };

@@ -2,6 +2,7 @@
 
 pub mod account;
 pub mod batch_queue;
+pub mod cgroup;
 pub mod channel;
 pub mod child;
 pub mod clock;
@@ -15,6 +16,7 @@ pub mod flush;
 mod folder;
 pub mod http_client;
 pub mod launch;
+pub mod limits;
 pub mod lock;
 pub mod log_file;
 pub mod paths;
@@ -23,6 +25,7 @@ pub mod port;
 pub mod process;
 mod process_scan;
 mod process_tree;
+pub mod pty;
 mod releases;
 pub mod retry;
 pub mod run_command;
@@ -42,7 +45,7 @@ use std::{io, os::fd::OwnedFd};
 
 use tokio::io::{Interest, unix::AsyncFd};
 
-pub use self::folder::{Folder, MANIFEST};
+pub use self::folder::{DOTENV, ENVIRONMENT_VARIABLE, Folder, MANIFEST, is_environment_name};
 
 /// Lets a task wait until a kernel object, such as a pidfd, becomes readable.
 #[expect(unsafe_code, reason = "epoll identifies a descriptor only by its number")]

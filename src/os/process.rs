@@ -63,9 +63,21 @@ impl Process {
         let _ = self.handle.readable().await;
     }
 
+    /// Waits until the process has exited, and reaps it if it is our child.
+    pub async fn reap(self) {
+        self.ended().await;
+        exit::collect(&self.id, self.handle.get_ref().as_fd());
+    }
+
     /// Signals only this process, not its group.
     pub fn signal(&self, signal: Signal) {
         let _ = sys::pidfd_send_signal(self.handle.get_ref(), signal);
+    }
+
+    /// Signals the launch's program, which is not the shell that may have started it, nor a filter
+    /// that only reads its output.
+    pub async fn signal_program(&self, signal: Signal) {
+        Tree::of(&self.id, Reach::Tree, Stop { signal, ..Stop::KILL }, true).signal_program().await;
     }
 
     /// Stops all processes within `reach`, and returns once they have all exited.

@@ -7,7 +7,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Instant,
 };
 
@@ -24,8 +24,15 @@ const PID_BITS: u32 = 22;
 /// How many times the list of pids is read, because a process may fork and exit during a scan.
 const LISTINGS: usize = 3;
 
+/// Finds the mark of a process that has reset its limits. It is set once launches get cgroups.
+pub(super) static FIND_BY_CGROUP: OnceLock<fn(i32) -> Option<u64>> = OnceLock::new();
+
 pub(super) fn mark_of(leader: &ProcessId) -> u64 {
     MARKED | ((leader.started << PID_BITS) % MARKED) | u64::from(leader.pid.cast_unsigned())
+}
+
+pub(super) fn leader_of(mark: u64) -> i32 {
+    i32::try_from(mark % (1 << PID_BITS)).unwrap_or_default()
 }
 
 /// Marks this process, and so everything that it starts. Without the mark, only its session and its
@@ -33,6 +40,10 @@ pub(super) fn mark_of(leader: &ProcessId) -> u64 {
 pub(super) fn mark_self(mark: u64) {
     let limit = Rlimit { current: Some(mark), ..sys::getrlimit(Resource::Locks) };
     let _ = sys::setrlimit(Resource::Locks, limit);
+}
+
+pub(super) fn is_marked(pid: i32) -> bool {
+    mark_on(pid).is_some()
 }
 
 fn mark_on(pid: i32) -> Option<u64> {
@@ -86,6 +97,7 @@ impl ProcessScan {
     }
 
     fn count() -> Self {
+        let in_cgroup = |pid| FIND_BY_CGROUP.get().and_then(|find| find(pid));
         let (mut seen, mut processes) = (BTreeSet::new(), Self::default());
         for _ in 0..LISTINGS {
             let new: Vec<_> = pids().filter(|&pid| seen.insert(pid)).collect();
@@ -94,7 +106,9 @@ impl ProcessScan {
             }
             let stats = new.into_iter().filter_map(|pid| stat(pid).ok());
             for stat in stats.filter(|stat| !stat.ended && !stat.kernel) {
-                let descent = mark_on(stat.pid).map_or(Tie::Parent(stat.parent), Tie::Mark);
+                let descent = mark_on(stat.pid)
+                    .or_else(|| in_cgroup(stat.pid))
+                    .map_or(Tie::Parent(stat.parent), Tie::Mark);
                 for tie in [descent, Tie::Session(stat.session)] {
                     processes.tied.entry(tie).or_default().push(stat.pid);
                 }

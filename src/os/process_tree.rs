@@ -140,6 +140,30 @@ impl<'a> Tree<'a> {
         waits
     }
 
+    /// Signals the topmost processes that are not shells without a trap: those that handle the
+    /// signal, or else the first.
+    pub async fn signal_program(mut self) {
+        self.scan().await;
+        let signal = self.how.signal;
+        let (mut open, mut topmost) =
+            (Vec::from_iter(self.members.get(&self.leader.pid)), Vec::new());
+        while let Some(member) = open.pop() {
+            let children: Vec<_> =
+                self.members.values().filter(|it| it.stat.parent == member.stat.pid).collect();
+            if member.trap(signal) == Some(false) && !children.is_empty() {
+                open.extend(children);
+            } else {
+                topmost.push(member);
+            }
+        }
+        let handlers: Vec<_> =
+            topmost.iter().copied().filter(|it| it.stat.catches(signal)).collect();
+        let first = topmost.into_iter().min_by_key(|it| (it.stat.started, it.stat.pid));
+        for member in if handlers.is_empty() { Vec::from_iter(first) } else { handlers } {
+            member.signal(signal);
+        }
+    }
+
     /// Returns when to signal the child of a parent that has been signalled. `None` leaves that to
     /// the parent.
     fn signal_time(&self, child: &Member, parent: &Member) -> Option<Instant> {

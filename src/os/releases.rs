@@ -26,14 +26,14 @@ impl Folder {
     /// the same state.
     pub fn newer_release(&self) -> Option<Self> {
         let named = self.recall(PROJECT).filter(|path| Path::new(path) != self.root())?;
-        Self::at(named.as_ref())
+        self.other_at(named.as_ref())
             .ok()
             .filter(|it| it.root() != self.root() && self.shares_state_with(it))
     }
 
     /// Returns the link's current target, if that is no longer this folder.
     pub fn repointed(&self) -> Option<Self> {
-        Self::at(self.link()?).ok().filter(|now| now.root() != self.root())
+        self.other_at(self.link()?).ok().filter(|now| now.root() != self.root())
     }
 
     /// Returns the program's working directory and the folder of its command, with links resolved.
@@ -60,7 +60,7 @@ impl Folder {
         let Some((link, earlier)) = self.link().zip(self.earlier_release()) else { return Ok(()) };
         if !earlier.state().is_symlink() {
             let name = link.file_name().unwrap_or_default().display();
-            let beside = link.with_file_name(format!(".trueup-{name}"));
+            let beside = link.with_file_name(format!("{}-{name}", self.state_name()));
             // One atomic exchange moves the folder and leaves a link to it, so the agent never
             // finds it missing.
             symlink(&beside, &beside)?;
@@ -69,7 +69,7 @@ impl Folder {
         }
         let shared = earlier.state().canonicalize()?;
         if self.state().exists() {
-            let aside = format!(".trueup-copy-{}", clock::file_stamp());
+            let aside = format!("{}-{}", self.with_suffix(".trueup-copy"), clock::file_stamp());
             fs::rename(self.state(), self.root().join(aside))?;
         }
         symlink(shared, self.state())
@@ -88,7 +88,7 @@ impl Folder {
             _ if self.state().symlink_metadata().is_ok() => return None,
             _ => fs::read_dir(self.root().parent()?).ok()?.flatten().map(|it| it.path()).collect(),
         };
-        let mut folders = candidates.iter().filter_map(|path| Self::at(path).ok());
+        let mut folders = candidates.iter().filter_map(|path| self.other_at(path).ok());
         folders.find(|folder| folder.recall(LINK).as_ref() == Some(&link))
     }
 }

@@ -9,12 +9,15 @@ use std::{fmt, fs, io, ops::RangeInclusive, path::PathBuf, process::ExitStatus, 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Folder,
+    cgroup::Cgroup,
     child::Child,
     clock, files,
     launch::{self, Input, Program, Streams},
+    limits::{self, Enforcer, ResourceLimits},
     process::{Process, Reach, Signal, Stop},
     tail::Tail,
 };
@@ -49,6 +52,10 @@ pub enum Exit {
     Status(ExitStatus),
     /// It was killed at its deadline, this long after the start of its step.
     TimedOut(Duration),
+    /// It was killed for using more than this many bytes of memory.
+    OutOfMemory(u64),
+    /// It was stopped on request.
+    Cancelled,
     /// Waiting for it failed, as when no file descriptor is left.
     Lost,
 }
@@ -66,6 +73,8 @@ impl fmt::Display for Exit {
         match *self {
             Self::Status(status) => f.write_str(&os::exit::describe(status)),
             Self::TimedOut(limit) => write!(f, "timed out after {} and was killed", Span(limit)),
+            Self::OutOfMemory(limit) => write!(f, "ran {}", limits::out_of_memory(limit)),
+            Self::Cancelled => f.write_str("was cancelled"),
             Self::Lost => f.write_str("could not be waited for"),
         }
     }
@@ -85,6 +94,7 @@ pub struct RunningCommand {
     child: Option<Child>,
     id: ProcessId,
     pid_file: Option<PathBuf>,
+    enforcer: Option<Enforcer>,
     outlives_caller: bool,
 }
 
@@ -118,9 +128,14 @@ impl RunningCommand {
     ) -> io::Result<Self> {
         let pid_file =
             address.map(|at| pid_files(folder).join(format!("{at}@{}", clock::fresh_id())));
-        let folder = folder.clone();
+        let (folder, label) = (folder.clone(), address.map(Address::file_stem).unwrap_or_default());
         os::blocking(move || {
+            let mut enforcer = None;
             let record = |process: &ProcessId| {
+                let ResourceLimits { memory, cpu, .. } = program.limits;
+                if program.part_of.is_none() && (memory.is_some() || cpu.is_some()) {
+                    enforcer = Some(Enforcer::start(&label, process, &program.limits)?);
+                }
                 let Some(path) = &pid_file else { return Ok(()) };
                 let starter = os::process::identify(std::process::id())?;
                 let content =
@@ -131,9 +146,13 @@ impl RunningCommand {
             let launched = launch::start_with(&program, folder.root(), streams, record);
             let (child, id) =
                 launched.inspect_err(|_| _ = pid_file.as_ref().map(fs::remove_file))?;
-            Ok(Self { child: Some(child), id, pid_file, outlives_caller: false })
+            Ok(Self { child: Some(child), id, pid_file, enforcer, outlives_caller: false })
         })
         .await
+    }
+
+    pub fn id(&self) -> &ProcessId {
+        &self.id
     }
 
     /// Leaves the command running when this is dropped, as would happen if this process were
@@ -146,10 +165,29 @@ impl RunningCommand {
     /// Waits for the command to exit, or kills it at the deadline. Never returns an error: the
     /// command may already have had an effect, so a problem here must not look like a failure to
     /// start.
-    pub async fn end(mut self, deadline: Option<Deadline>) -> Exit {
+    pub async fn end(self, deadline: Option<Deadline>) -> Exit {
+        self.end_or_cancel(deadline, &CancellationToken::new()).await
+    }
+
+    /// Like [`Self::end`], and also stops the command if `cancel` says so.
+    pub async fn end_or_cancel(
+        mut self,
+        deadline: Option<Deadline>,
+        cancel: &CancellationToken,
+    ) -> Exit {
         let (at, limit) = deadline.unwrap_or((Instant::now() + Span::LONGEST, Span::LONGEST));
         let Ok(Some(process)) = Process::find(&self.id) else { return Exit::Lost };
-        let in_time = timeout_at(at, process.ended()).await.is_ok();
+        let watch = async {
+            match &self.enforcer {
+                Some(enforcer) => enforcer.watch().await,
+                None => std::future::pending().await,
+            }
+        };
+        let in_time = tokio::select! {
+            ended = timeout_at(at, process.ended()) => ended.is_ok(),
+            () = cancel.cancelled() => false,
+            never = watch => match never {},
+        };
         let exit = if let Some(child) = self.child.take().filter(|_| in_time) {
             if self.pid_file.is_none() {
                 child.kill_group();
@@ -157,10 +195,15 @@ impl RunningCommand {
             os::blocking(move || child.wait()).await.map_or(Exit::Lost, Exit::Status)
         } else {
             process.stop(Reach::Group, STOP).await;
-            Exit::TimedOut(limit)
+            if cancel.is_cancelled() { Exit::Cancelled } else { Exit::TimedOut(limit) }
         };
+        let exceeded = self.enforcer.as_ref().and_then(Enforcer::exceeded);
+        if exceeded.is_some() {
+            os::process::kill_leftovers(&self.id, Reach::Tree).await;
+        }
+        let _ = self.enforcer.as_ref().and_then(Enforcer::cgroup).map(Cgroup::remove_if_empty);
         let _ = self.pid_file.as_ref().map(fs::remove_file);
-        exit
+        exceeded.map_or(exit, Exit::OutOfMemory)
     }
 }
 

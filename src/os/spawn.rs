@@ -40,7 +40,9 @@ pub(super) struct Image {
     /// Stdin, stdout and stderr.
     pub streams: [OwnedFd; 3],
     pub user: Option<Credentials>,
+    /// The soft limit on open files, unless `open_files` sets both limits.
     pub file_limit: Option<u64>,
+    pub open_files: Option<u64>,
 }
 
 /// The stage at which starting the program failed.
@@ -48,10 +50,11 @@ pub(super) struct Image {
 pub enum Stage {
     Enter,
     Become,
+    Limit,
     Run,
 }
 
-const STAGES: [Stage; 3] = [Stage::Enter, Stage::Become, Stage::Run];
+const STAGES: [Stage; 4] = [Stage::Enter, Stage::Become, Stage::Limit, Stage::Run];
 
 struct ChildArgs<'a> {
     image: &'a Image,
@@ -131,9 +134,13 @@ impl ChildArgs<'_> {
     }
 
     fn exec(&self) -> (Stage, Errno) {
-        let Image { paths, dir, user, file_limit, .. } = self.image;
+        let Image { paths, dir, user, file_limit, open_files, .. } = self.image;
         if file_limit.is_some() {
             current_process::set_file_limit(*file_limit);
+        }
+        let both = sys::Rlimit { current: *open_files, maximum: *open_files };
+        if let Some(Err(errno)) = open_files.map(|_| sys::setrlimit(sys::Resource::Nofile, both)) {
+            return (Stage::Limit, errno);
         }
         if let Err(errno) = sys::chdir(dir.as_c_str()) {
             return (Stage::Enter, errno);

@@ -26,6 +26,13 @@ pub fn read_exactly(path: &Path, largest: u64) -> io::Result<String> {
     whole(open(path, largest)?, largest)
 }
 
+/// Reads a file that may be binary.
+pub fn read_bytes(path: &Path, largest: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open(path, largest)?.take(largest).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
 /// Decodes according to the byte order mark, and removes the mark.
 pub fn as_utf8(stream: impl Read) -> impl Read {
     DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(stream)

@@ -1,6 +1,8 @@
 //! Identifies the current user.
 
-use std::env;
+use std::{env, path::PathBuf};
+
+pub const CONFIG_VARIABLE: &str = "XDG_CONFIG_HOME";
 
 /// Returns `user@host`, which is shown as the author of changes.
 pub fn actor() -> String {
@@ -9,4 +11,14 @@ pub fn actor() -> String {
         .find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()));
     let user = named.unwrap_or_else(|| super::account::name_of(rustix::process::getuid().as_raw()));
     format!("{user}@{}", gethostname::gethostname().to_string_lossy())
+}
+
+/// Returns the folder of this user's trueup settings.
+pub fn config_folder() -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+    Some(
+        variable(CONFIG_VARIABLE)
+            .or_else(|| Some(variable("HOME")?.join(".config")))?
+            .join("trueup"),
+    )
 }

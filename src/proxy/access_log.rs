@@ -19,7 +19,7 @@ use serde::Serialize;
 use super::request::Request;
 use crate::{
     model::text,
-    os::{Folder, clock},
+    os::{ENVIRONMENT_VARIABLE, Folder, clock},
     secrets::{Keys, Reader, Used, Vault},
 };
 
@@ -91,7 +91,8 @@ impl AccessLog {
 }
 
 fn write_all(lines: &Receiver<Line>, dropped: &AtomicU64) -> io::Result<()> {
-    let folder = Folder::at(".".as_ref())?;
+    let folder = Folder::at(".".as_ref())?
+        .in_environment(std::env::var(ENVIRONMENT_VARIABLE).ok().as_deref());
     // A vault masks every value that has been applied in its folder, and needs no store for that.
     let open =
         || (Instant::now(), Vault::open(&folder, Reader::Agent, Keys::default(), Used::new()));

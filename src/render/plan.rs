@@ -29,6 +29,7 @@ fn remarks(step: &Step, is_copied_to_hosts: bool) -> Vec<String> {
         }
         _ if step.old_copy => "left over from a replacement".to_owned(),
         (Cause::RolledBack, _) => "not run again".to_owned(),
+        (Cause::Scheduled, _) => "not run now; the agent runs it".to_owned(),
         _ if step.action == Action::Record => "only the record changes".to_owned(),
         (Cause::LetGo, Some(successor)) => format!("stops managing it; {successor} takes it over"),
         (_, Some(former)) => format!("taken over from {former}"),
@@ -103,7 +104,11 @@ pub fn step_lines(step: &Step, is_copied_to_hosts: bool) -> Vec<(Severity, Strin
     for edit @ Difference { field, from, to } in &step.edits {
         let rendered = match step.action {
             Action::Read if step.cause == Cause::Drift => change(Severity::Faint, "drift", edit),
-            Action::Create | Action::Read | Action::Run if from.is_none() => {
+            action
+                if from.is_none()
+                    && (matches!(action, Action::Create | Action::Read | Action::Run)
+                        || step.cause == Cause::Scheduled) =>
+            {
                 vec![(Severity::Faint, format!("    {field} = {}", shown(to.as_ref(), 0)))]
             }
             _ if from == to => vec![(

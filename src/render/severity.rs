@@ -53,12 +53,14 @@ pub fn event_style(kind: EventKind) -> (Severity, char) {
         EventKind::Change => (Severity::Busy, '•'),
         EventKind::Crash | EventKind::Failed => (Severity::Warning, '✗'),
         EventKind::Restart => (Severity::Plain, '↻'),
-        EventKind::Unhealthy | EventKind::Drift | EventKind::Degraded => (Severity::Warning, '!'),
+        EventKind::Unhealthy | EventKind::Drift | EventKind::Degraded | EventKind::Missed => {
+            (Severity::Warning, '!')
+        }
         EventKind::Unknown => (Severity::Warning, '?'),
         EventKind::Down => (Severity::Bad, '✗'),
         EventKind::Healthy | EventKind::Recovered => (Severity::Good, '✓'),
         EventKind::Joined => (Severity::Faint, '+'),
         EventKind::Left => (Severity::Faint, '−'),
-        EventKind::Alert => (Severity::Plain, '→'),
+        EventKind::Alert | EventKind::Reload => (Severity::Plain, '→'),
     }
 }

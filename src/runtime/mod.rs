@@ -5,6 +5,7 @@
 
 pub mod cluster;
 pub mod command;
+pub mod limits;
 pub mod process;
 pub mod spec;
 
@@ -12,7 +13,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use self::process::{Launch, ProcessRuntime};
+use self::process::{Launch, ProcessRuntime, Reload};
 use crate::{
     model::{EntryId, ProcessId},
     os::{Folder, process::Stopped},
@@ -45,6 +46,17 @@ pub trait Runtime: Send + Sync {
         launch: &Launch,
         was_stopping: bool,
     ) -> Result<Option<Box<dyn Instance>>, StartError>;
+
+    /// Runs the launch's `pre_start`. Dropping the future stops the command.
+    async fn prepare(
+        &self,
+        _id: &EntryId,
+        _launch: &Launch,
+        _vault: &Vault,
+        _rereads_env: bool,
+    ) -> Result<(), String> {
+        Ok(())
+    }
 
     /// Starts an instance. It gets the same `env_file` variables as the entry's last one, unless
     /// `rereads_env` is set.
@@ -81,6 +93,12 @@ pub trait Instance: Send + Sync {
 
     /// Kills what an exited instance left running, and describes the exit.
     async fn reap(self: Box<Self>) -> Exit;
+
+    /// Sends the reload signal, unless the instance was started with this token or has had the
+    /// signal for it. Returns whether it did.
+    async fn reload(&self, _reload: &Reload) -> bool {
+        false
+    }
 
     /// Stops the instance and everything that it started.
     async fn stop(self: Box<Self>, launch: &Launch) -> Stopped;

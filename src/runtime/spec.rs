@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{command::CommandLine, process::EnvPaths};
+use super::{command::CommandLine, limits::LimitFields, process::EnvPaths};
 use crate::model::{Span, quoting::Syntax, rollout::Canary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +34,10 @@ pub struct Fingerprinted {
     pub port: Option<Port>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub restart_on: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pre_start: Option<CommandLine>,
+    #[serde(flatten)]
+    pub limits: LimitFields,
     /// The host's IP address, filled in by that host's agent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<IpAddr>,
@@ -155,6 +159,9 @@ impl Default for Rollout {
 /// The extra input that holds the counter incremented by `restart`.
 pub const RESTARTS: &str = "restarts";
 
+/// The extra input that holds the counter incremented by `reload`.
+pub const RELOADS: &str = "reloads";
+
 /// The extra input that holds the digest of the `env_file` variables.
 pub const ENV_FILE_DIGEST: &str = "env_file_digest";
 
@@ -169,12 +176,16 @@ pub const LAUNCH_FIELDS: &[&str] = &[
     ENV_FILE_DIGEST,
     "port",
     "restart_on",
+    "pre_start",
+    "memory",
+    "cpu",
+    "open_files",
     RESTARTS,
 ];
 
 pub fn syntax(field: &str) -> Syntax {
     match field {
-        "command" | "health.command" | "autoscale.command" => Syntax::Shell,
+        "command" | "pre_start" | "health.command" | "autoscale.command" => Syntax::Shell,
         "health.http" => Syntax::Url,
         _ => Syntax::Plain,
     }

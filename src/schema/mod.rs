@@ -18,6 +18,9 @@ pub struct Field {
     pub about: String,
     pub shape: Shape,
     pub required: bool,
+    /// Whether trueup reads this text from the spec itself. Its variables are then filled in before
+    /// it is stored, as they are in all fields that are not text.
+    pub is_literal: bool,
     pub flags: FieldFlags,
 }
 
@@ -27,11 +30,15 @@ pub fn required(name: &str, about: &str, shape: Shape) -> Field {
 
 pub fn optional(name: &str, about: &str, shape: Shape) -> Field {
     let (name, about) = (name.to_owned(), about.to_owned());
-    Field { name, about, shape, required: false, flags: FieldFlags::default() }
+    Field { name, about, shape, required: false, is_literal: false, flags: FieldFlags::default() }
 }
 
-/// Each method sets the [`FieldFlags`] member of its name.
+/// Each method sets the flag of its name.
 impl Field {
+    pub fn literal(self) -> Self {
+        Self { is_literal: true, ..self }
+    }
+
     pub fn access(self) -> Self {
         Self { flags: FieldFlags { access: true, ..self.flags }, ..self }
     }
@@ -114,6 +121,15 @@ pub enum BaseType {
 }
 
 impl Shape {
+    /// Whether a value may keep its references until a step resolves them.
+    pub fn takes_references(&self) -> bool {
+        match self {
+            Self::Text(_) | Self::Command | Self::Paths | Self::Json => true,
+            Self::List(inner) | Self::Map(_, inner) => inner.takes_references(),
+            _ => false,
+        }
+    }
+
     pub fn text(check: impl Fn(&str) -> Result<(), String> + Send + Sync + 'static) -> Self {
         Self::Text(Arc::new(check))
     }

@@ -6,7 +6,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io,
     path::{Path, PathBuf},
     time::SystemTime,
 };
@@ -67,7 +67,7 @@ impl Versions {
         let text = keys::encrypt(&key(&self.root)?, &serde_json::to_string(variables)?);
         let text = text.ok_or_else(|| io::Error::other("cannot encrypt the values"))?;
         files::make_folders(&self.folder)?;
-        write_new(&self.folder.join(id), &text, true)?;
+        files::create_private(&self.folder.join(id), &text, true)?;
         let mut all = self.ids();
         all.sort_by_cached_key(|id| {
             self.folder.join(id).metadata().and_then(|it| it.modified()).ok()
@@ -99,20 +99,7 @@ fn key(root: &Path) -> io::Result<Vec<u8>> {
     if !path.exists() {
         root.parent().map(fs::metadata).transpose()?;
         files::make_folders(root)?;
-        write_new(&path, &keys::fresh()?, false)?;
+        files::create_private(&path, &keys::fresh()?, false)?;
     }
     fs::read(path)
-}
-
-/// Writes through a unique temporary file, because a command and the agent may write the same file
-/// concurrently.
-fn write_new(path: &Path, text: &str, overwrite: bool) -> io::Result<()> {
-    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
-    let mut staged = tempfile::NamedTempFile::new_in(folder)?;
-    staged.write_all(text.as_bytes())?;
-    staged.as_file().sync_all()?;
-    match if overwrite { staged.persist(path) } else { staged.persist_noclobber(path) } {
-        Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => Err(lost.error),
-        _ => files::sync_folder(folder),
-    }
 }

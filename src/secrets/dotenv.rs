@@ -20,12 +20,13 @@ pub const NO_ASSIGNMENT: &str = "write NAME=value";
 
 pub type Variables = BTreeMap<String, String>;
 
-/// Reads the project's `.env`. A missing file counts as empty.
+/// Reads the environment's `.env`. A missing file counts as empty.
 pub fn read(folder: &Folder) -> Result<Variables, String> {
-    match fs::exists(folder.dotenv()) {
-        Ok(false) => Ok(Variables::new()),
-        _ => parse(&load(folder, Path::new(".env"))?).map_err(|mistake| format!(".env:{mistake}")),
+    if let Ok(false) = fs::exists(folder.dotenv()) {
+        return Ok(Variables::new());
     }
+    let name = folder.dotenv_name();
+    parse(&load(folder, name.as_ref())?).map_err(|mistake| format!("{name}:{mistake}"))
 }
 
 /// Returns a setting from the file, or else from the environment. An empty value counts as unset.
@@ -166,6 +167,12 @@ pub(super) fn escaped(c: char) -> Option<char> {
         '"' | '\\' | '$' => Some(c),
         _ => None,
     }
+}
+
+/// Writes a value so that [`parse`] reads it back unchanged.
+pub fn written(value: &str) -> String {
+    let escapes = [('\\', r"\\"), ('"', "\\\""), ('$', r"\$"), ('\n', r"\n"), ('\r', r"\r")];
+    format!("\"{}\"", escapes.iter().fold(value.to_owned(), |text, (c, it)| text.replace(*c, it)))
 }
 
 fn unescaped(mut text: &str) -> String {

@@ -3,11 +3,13 @@
 
 pub mod applied;
 pub mod dotenv;
+pub mod encrypted;
 pub mod expansion;
 pub mod keys;
 pub mod likely;
 mod mask;
 mod outputs;
+pub mod source;
 mod spelling;
 mod urls;
 
@@ -15,24 +17,24 @@ use std::{borrow::Cow, collections::BTreeMap, io, sync::OnceLock};
 
 use serde_json::Value;
 
-use self::applied::Versions;
+use self::{applied::Versions, source::Provided};
 pub use self::{keys::Keys, mask::Mask};
 use crate::{
     model::{
-        Fields, fields,
+        Fields, SecretSource, fields,
         quoting::{Composer, Syntax, percent_encoded},
         secret_ref::{self, Form, SecretRef},
         text,
     },
-    os::Folder,
+    os::{DOTENV, Folder},
 };
 
 /// Where a step runs, which determines where its secrets may come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reader {
-    /// Reads only `.env`.
+    /// Reads `.env`, then the manifest's `[secrets]`.
     Agent,
-    /// Reads `.env`, then the environment.
+    /// Reads those, then the environment.
     Command,
 }
 
@@ -49,6 +51,7 @@ pub struct Vault {
     /// Why `.env` could not be read. If set, no secret is served, because its value might not be
     /// the intended one.
     trouble: Option<String>,
+    provided: Option<Provided>,
     environment: BTreeMap<String, String>,
     /// The names that count as secrets. Other variables in `.env` are ignored.
     used: Used,
@@ -72,6 +75,24 @@ impl Vault {
         let environment =
             used.keys().filter(|_| reader == Reader::Command).filter_map(variable).collect();
         Self { file, trouble, environment, used, ..blank }
+    }
+
+    /// Adds the values of the manifest's `[secrets]`.
+    #[must_use]
+    pub fn with_provided(self, provided: Option<Provided>) -> Self {
+        Self { provided, traces: OnceLock::new(), ..self }
+    }
+
+    pub fn used(&self) -> &Used {
+        &self.used
+    }
+
+    pub fn provided(&self) -> Option<&Provided> {
+        self.provided.as_ref()
+    }
+
+    fn dotenv_name(&self) -> String {
+        self.folder.as_ref().map_or(DOTENV.to_owned(), Folder::dotenv_name)
     }
 
     /// Also loads the values with which the secret references in `sealed` were applied in this
@@ -118,20 +139,40 @@ impl Vault {
         self.trouble.clone().map_or(Ok(()), Err)?;
         let filled = |value: &&String| !value.is_empty();
         let ambient = self.environment.get(name).filter(filled);
-        match (self.file.get(name).filter(filled), ambient) {
-            (Some(value), _) => Ok(value),
-            (None, Some(value)) if reader == Reader::Command => Ok(value),
-            (None, Some(_)) => Err(format!(
-                "the secret {name} is not in .env, the only place that the agent reads secrets from; add it there"
-            )),
-            (None, None) => {
-                let near = text::nearest(name, self.file.keys().map(String::as_str));
-                Err(match near.filter(|&near| near != name) {
-                    Some(near) => format!("the secret {name} is not set; .env has `{near}`"),
-                    None => format!("the secret {name} is not set; add {name}=… to .env"),
-                })
-            }
+        let provided = self.provided.as_ref();
+        let stored = self.file.get(name).filter(filled);
+        let stored = stored.or_else(|| provided?.values.get(name).filter(filled));
+        match (stored, provided.and_then(|it| it.error.as_ref()), ambient) {
+            (Some(value), ..) => Ok(value),
+            (None, Some(why), _) => Err(format!("cannot get the secret {name}: {why}")),
+            (None, None, Some(value)) if reader == Reader::Command => Ok(value),
+            (None, None, _) => Err(self.unset_message(name, ambient.is_some())),
         }
+    }
+
+    fn unset_message(&self, name: &str, is_ambient: bool) -> String {
+        let (dotenv, provided) = (self.dotenv_name(), self.provided.as_ref());
+        let places =
+            provided.map(|it| (it.name(), &it.values)).into_iter().chain([(&*dotenv, &self.file)]);
+        let near = places.into_iter().find_map(|(place, values)| {
+            let near = text::nearest(name, values.keys().map(String::as_str));
+            near.filter(|&near| near != name).map(|near| format!("{place} has `{near}`"))
+        });
+        let advice = match provided.map(|it| &it.source) {
+            None if is_ambient => {
+                return format!(
+                    "the secret {name} is not in {dotenv}, the only place that the agent reads secrets from; add it there"
+                );
+            }
+            None => format!("add {name}=… to {dotenv}"),
+            Some(SecretSource::File { .. }) => {
+                format!("run `trueup secret set {name}`, then apply")
+            }
+            Some(SecretSource::Command { .. }) => {
+                "the secrets command does not print it".to_owned()
+            }
+        };
+        format!("the secret {name} is not set; {}", near.unwrap_or(advice))
     }
 
     /// Returns the secret reference for a value. A value keeps the fingerprint that the stack
@@ -173,7 +214,12 @@ impl Vault {
         };
         match secret_ref::all_in(sealed).into_iter().find(is_other) {
             Some(SecretRef { name, .. }) => {
-                Err(format!("the secret {name} in this host's .env differs from the applied value"))
+                let place = match self.provided.as_ref().filter(|_| !self.file.contains_key(&name))
+                {
+                    Some(provided) => format!("{} on this host", provided.name()),
+                    None => format!("this host's {}", self.dotenv_name()),
+                };
+                Err(format!("the secret {name} in {place} differs from the applied value"))
             }
             None => Ok(()),
         }

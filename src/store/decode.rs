@@ -118,6 +118,7 @@ impl State {
         let id = |text: &str| text.parse::<Id>().map_err(|error| unreadable(key, &error));
         match section {
             keys::NAME => self.name = single(item)?,
+            keys::ENVIRONMENT => self.environment = single(item)?,
             keys::MARK => self.mark = single(item)?,
             keys::AGENT => self.agent = single(item)?,
             keys::IMPORTING => self.importing = single(item)?,
@@ -125,6 +126,7 @@ impl State {
             keys::CLUSTER_REPORTS => place(&mut self.cluster_reports, address()?, item)?,
             keys::KEY_ID => self.key_id = single(item)?,
             keys::SECRET_KEY => self.secret_key = single(item)?,
+            keys::SECRET_SOURCE => self.secret_source = single(item)?,
             keys::LAST_APPLY => self.last_apply = single(item)?,
             keys::LAST_ROLLBACK => self.last_rollback = single(item)?,
             keys::SECRETS => place(&mut self.secrets, name.to_owned(), item)?,
@@ -146,6 +148,7 @@ impl State {
                 let agent = suffix.parse().map_err(|error| unreadable(key, &error))?;
                 place(&mut self.comparisons, (address()?, agent), item)?;
             }
+            keys::TASK_RUNS => place(&mut self.task_runs, address()?, item)?,
             keys::ALERTS => place(&mut self.alerts, address()?, item)?,
             _ => return Ok(None),
         }

@@ -8,6 +8,8 @@ pub const FORMAT: i64 = 2;
 
 /// The stack's name.
 pub const NAME: &str = "name";
+/// The environment that the stack belongs to. The default one has no such key.
+pub const ENVIRONMENT: &str = "environment";
 /// A random id that distinguishes this stack's resources in a cluster from those of another stack
 /// with the same name.
 pub const MARK: &str = "mark";
@@ -44,6 +46,8 @@ pub const TARGETS: &str = "target/";
 /// The stage of each service's guarded rollout, and the traffic that each agent has compared for it.
 pub const ROLLOUTS: &str = "rollout/";
 pub const COMPARISONS: &str = "comparison/";
+/// The next due time of each task, and the runs that agents have started.
+pub const TASK_RUNS: &str = "runs/";
 /// What each alert has sent.
 pub const ALERTS: &str = "alert/";
 /// Operations, each under its owner's lease while it runs.
@@ -61,6 +65,8 @@ pub const SECRET_KEY: &str = "secret-key";
 /// The names that records have used as secrets, whose values are masked. Each stores the
 /// fingerprints of its last few values.
 pub const SECRETS: &str = "secret/";
+/// The manifest's `[secrets]` as of the last apply: the encrypted file, or the command.
+pub const SECRET_SOURCE: &str = "secret-source";
 
 pub const CHANGES: &str = "change/";
 pub const VERDICTS: &str = "verdict/";
@@ -126,6 +132,10 @@ pub fn rollout(service: &Address) -> String {
 
 pub fn comparison((service, agent): &(Address, Address)) -> String {
     format!("{COMPARISONS}{service}#{agent}")
+}
+
+pub fn task_runs(task: &Address) -> String {
+    format!("{TASK_RUNS}{task}")
 }
 
 pub fn alert(address: &Address) -> String {
@@ -237,6 +247,7 @@ pub fn of_kinds<'a>(kinds: impl Iterator<Item = &'a str>) -> Vec<Range> {
 pub fn everything() -> Vec<Range> {
     under(&[
         NAME,
+        ENVIRONMENT,
         MARK,
         AGENT,
         IMPORTING,
@@ -254,11 +265,13 @@ pub fn everything() -> Vec<Range> {
         TARGETS,
         ROLLOUTS,
         COMPARISONS,
+        TASK_RUNS,
         ALERTS,
         OPERATIONS,
         KEY_ID,
         SECRET_KEY,
         SECRETS,
+        SECRET_SOURCE,
         DELETED_RECORDS,
     ])
 }

@@ -10,10 +10,11 @@ use serde::de::DeserializeOwned;
 use super::{Item, Range, Result, Store, Watch};
 use crate::model::{
     Address, AgentReport, Ask, Author, ClusterReport, Convergence, Entry, EntryId, Generation, Id,
-    Observation, Operation, Owner, Presence, ProcessReport, Record, Revision, StoredObservation,
-    TargetReport,
+    Observation, Operation, Owner, Presence, ProcessReport, Record, Revision, SecretSource,
+    StoredObservation, TargetReport,
     alert::AlertState,
     rollout::{Comparison, GuardedRollout},
+    task_runs::TaskRuns,
 };
 
 /// A value, and the revision at which it was put.
@@ -40,6 +41,7 @@ pub async fn read<T: DeserializeOwned>(store: &dyn Store, key: &str) -> Result<O
 pub struct State {
     pub revision: Revision,
     pub name: Option<String>,
+    pub environment: Option<String>,
     pub mark: Option<Id>,
     pub agent: Option<AgentReport>,
     /// Set while an import is in progress: the agent-managed records that were running here when it
@@ -59,11 +61,13 @@ pub struct State {
     pub rollouts: BTreeMap<Address, Stored<GuardedRollout>>,
     /// By service, and by the host or machine of the agent that compared.
     pub comparisons: BTreeMap<(Address, Address), Stored<Comparison>>,
+    pub task_runs: BTreeMap<Address, Stored<TaskRuns>>,
     pub alerts: BTreeMap<Address, Stored<AlertState>>,
     pub operations: BTreeMap<Id, Stored<Operation>>,
     pub key_id: Option<String>,
     pub secret_key: Option<String>,
     pub secrets: BTreeMap<String, Stored<Vec<String>>>,
+    pub secret_source: Option<SecretSource>,
     pub last_apply: Option<Author>,
     pub last_rollback: Option<Author>,
     pub deleted: BTreeMap<Address, Stored<u64>>,

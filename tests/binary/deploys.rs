@@ -124,7 +124,7 @@ fn a_failed_task_blocks_the_rollout_across_agent_restarts_until_resolved() {
     project.run("set var.release value=3").exits(1).says("rollback --operation");
     processes::kill(project.agent().unwrap());
     processes::kill(project.pids()[1]);
-    project.run("restart web").exits(1).says("task.migrate");
+    project.run("restart web").exits(0).says("task.migrate");
     wait_until("it is back", || releases(&project) == "1111");
     project.run("run web -- cat greeting").exits(0).says("1");
     project.run("run migrate -- cat greeting").exits(0).says("3");

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use crate::harness::{BINARY, Project, http, wait_until};
+use crate::harness::{BINARY, Project, http, servers::tool, wait_for, wait_until};
 
 #[test]
 fn the_starter_manifest_works_unchanged_and_from_a_subfolder() {
@@ -92,6 +92,96 @@ processes:
 }
 
 #[test]
+fn a_converted_crontab_keeps_its_times_variables_and_percent_signs() {
+    let project = Project::empty();
+    let crontab = "# m h dom mon dow command\r\nMAILTO=ops@example.com\r\nCRON_TZ=Europe/Paris\r\n\
+        WORD = \"two words\"\r\n\
+        30 2 29 feb * printf '\\%s\\n' \"$WORD\" '${{ x }}' > said\r\n\
+        @yearly cat > letter%Dear all,%bye\r\n\
+        @reboot ./start\r\n61 * * * * ./never\r\n";
+    project.write("crontab", crontab);
+    let told = project.run("init --from crontab").exits(0);
+    for note in ["line 2: trueup sends no mail", "line 7: left out: @reboot", "line 8: left out"] {
+        told.says(note);
+    }
+    project.run_after("export HOME=\"$PWD\"", "apply --yes").exits(0);
+    assert_eq!(project.status()["tasks"][1]["schedule"], "30 2 29 feb * in Europe/Paris");
+    project.run("run printf").exits(0);
+    project.run("run cat").exits(0);
+    assert_eq!(project.read("said").unwrap(), "two words\n${{ x }}\n");
+    assert_eq!(project.read("letter").unwrap(), "Dear all,\nbye\n");
+}
+
+const SUPERVISORD: &str = r#"
+[supervisord]
+nodaemon=true
+environment=SHARED="from main",OWN="lost"
+[include]
+files = conf.d/*.conf
+"#;
+
+const PROGRAMS: &str = r#"
+; A comment.
+[program:worker]
+command = sh %(here)s/../show "two words" 100%% a#b --id=%(process_num)02d
+    %(ENV_FROM_OUTSIDE)s ; a comment
+process_name = %(program_name)s_%(process_num)d
+numprocs = 2
+numprocs_start = 1
+directory = %(here)s
+environment =
+    OWN="a,b=c",
+    NAME='%(program_name)s'
+stopsignal = INT
+priority = 5
+
+[program:idle]
+command: sleep 3600
+autostart: false
+"#;
+
+/// Sets up two programs that write down their arguments, variables and folder.
+fn with_supervisord_conf() -> Project {
+    let project = Project::empty();
+    std::fs::create_dir(project.root.join("conf.d")).unwrap();
+    project.write("supervisord.conf", SUPERVISORD);
+    // supervisord would split the folder's name at its space.
+    project.write("conf.d/app.conf", &PROGRAMS.replace("%(here)s/../show", "'%(here)s/../show'"));
+    let show = r#"printf '%s|' "$@" "$SHARED" "$OWN" "$NAME" "${PWD##*/}" > "../new$4"
+        mv "../new$4" "../saw$4"; exec sleep 3600"#;
+    project.write("show", show);
+    project
+}
+
+fn assert_the_programs_saw_their_settings(project: &Project) {
+    for id in ["--id=01", "--id=02"] {
+        let saw = wait_for("it has started", || project.read(&format!("saw{id}")));
+        assert_eq!(saw, format!("two words|100%|a#b|{id}|outside|from main|a,b=c|worker|conf.d|"));
+    }
+    wait_until("only those two run", || project.running("sleep").len() == 2);
+}
+
+#[test]
+fn a_converted_supervisord_conf_runs_its_programs() {
+    let project = with_supervisord_conf();
+    let told = project.run("init --from supervisord.conf").exits(0);
+    told.says("FROM_OUTSIDE");
+    told.says("`priority` is left out");
+    project.write(".env", "FROM_OUTSIDE=outside");
+    project.run("apply --yes").exits(0);
+    assert_the_programs_saw_their_settings(&project);
+}
+
+#[test]
+#[ignore = "needs supervisord"]
+fn supervisord_itself_runs_those_programs_the_same_way() {
+    let project = with_supervisord_conf();
+    let start = "FROM_OUTSIDE=outside supervisord -c \"$PWD/supervisord.conf\" > output 2>&1 &";
+    tool(&project, "sh", &["-c", start]).unwrap();
+    assert_the_programs_saw_their_settings(&project);
+}
+
+#[test]
 fn completions_the_man_page_and_the_schema_match_the_code() {
     let project = Project::empty();
     project.run("scale --help").exits(0).says("Examples:\n  trueup scale web 5");
@@ -102,7 +192,7 @@ fn completions_the_man_page_and_the_schema_match_the_code() {
     let schema: serde_json::Value =
         serde_json::from_str(&project.run("schema").exits(0).out).unwrap();
     let service = &schema["properties"]["service"]["additionalProperties"]["properties"];
-    assert_eq!(service["instances"]["maximum"], 10_000);
+    assert_eq!(service["instances"]["anyOf"][0]["maximum"], 10_000);
 
     for shell in ["zsh", "fish", "bash"] {
         let script = project.run(&format!("completions {shell}")).exits(0).out;

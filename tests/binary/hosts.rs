@@ -83,7 +83,6 @@ fn a_deploy_with_a_migration_reaches_three_hosts_from_a_fourth_folder() {
     assert_eq!(operator.run("logs web -n 5").exits(0).out.lines().count(), 5);
     operator.run("status --check").exits(0);
     operator.run("state verify").exits(0);
-    operator.run("run web -- true").exits(2).says("host.a");
     operator.wait_until_nothing_runs();
     assert_eq!(operator.read("greeting"), None);
 

@@ -24,15 +24,15 @@ fn apply_fails_on_a_service_that_keeps_crashing_soon_after_its_start() {
 }
 
 #[test]
-fn a_restart_blocked_by_a_failed_task_does_not_happen_later() {
+fn a_restart_during_a_failed_task_does_not_happen_again_later() {
     let project = Project::applied(&format!(
         "{WEB}depends_on = ['task.t']\n[task.t]\ncommand = '! test -e broken'\nrun_on = [1]"
     ));
-    let pids = project.pids();
     project.write("broken", "");
     project.edit_manifest("[1]", "[2]");
     project.run("apply --yes").exits(1);
-    project.run("restart web").exits(1).says("is withdrawn");
+    project.run("restart web").exits(0);
+    let pids = project.pids();
     project.remove("broken");
     project.run("apply --yes").exits(0);
     project.run("reconcile").exits(0);

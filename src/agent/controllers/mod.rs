@@ -1,8 +1,8 @@
 //! Controllers: one for each kind that the agent manages. To add one, write a module that
 //! implements [`Controller`], and list it in [`all`].
 //!
-//! [`balancers`], [`routes`], [`services`] and [`metrics`] are the controllers. Routes hand their I/O to
-//! [`bindings`], and services hand their placements in a cluster to [`clusters`].
+//! [`balancers`], [`routes`], [`services`], [`metrics`] and [`tasks`] are the controllers. Routes
+//! hand their I/O to [`bindings`], and services hand their placements in a cluster to [`clusters`].
 
 mod balancers;
 pub mod bindings;
@@ -12,12 +12,17 @@ pub mod dependencies;
 mod metrics;
 pub mod routes;
 mod services;
+mod tasks;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use self::context::{Context, Reconciled};
 use super::{supervisor::SupervisorContext, workers::WorkerSet, writer::Writer};
-use crate::{model::Address, store::Txn};
+use crate::{
+    kinds::placement,
+    model::{Address, Place},
+    store::{State, Txn},
+};
 
 pub trait Controller: Send {
     /// Returns the kind whose records this controller reconciles.
@@ -26,6 +31,18 @@ pub trait Controller: Send {
     /// Called once in each round, for work that does not belong to a record in one of this agent's
     /// places.
     fn begin_round(&mut self, _cx: &Context) {}
+
+    /// Returns the addresses to reconcile in a full round.
+    fn addresses(&self, state: &State) -> BTreeSet<Address> {
+        let recorded = state.records_of(self.kind()).map(|record| record.address.clone());
+        recorded.chain(state.entries_of(self.kind()).map(|entry| entry.address.root())).collect()
+    }
+
+    /// Returns this agent's places in which to reconcile the address.
+    fn places(&self, cx: &Context, address: &Address) -> Vec<Place> {
+        let all = placement::all(cx.state, address).into_iter();
+        all.filter(|place| placement::is_ours(cx.state, cx.here, place)).collect()
+    }
 
     /// Decides the next moves for one record in one place, and adds them to `out`. The record may
     /// have been deleted. This never blocks: slow I/O goes to a worker.
@@ -53,5 +70,6 @@ pub fn all(context: &Arc<SupervisorContext>, writer: &Arc<Writer>) -> Vec<Box<dy
         Box::new(routes::Routes::new(context)),
         Box::new(services::Services::new(context, writer)),
         Box::new(metrics::Metrics),
+        Box::new(tasks::Tasks::new(context)),
     ]
 }

@@ -116,7 +116,7 @@ impl Monitor {
         let is_in_cluster = !places.is_empty() && places.iter().all(Place::is_cluster);
         let mut inputs = if is_in_cluster { Fields::new() } else { applied.clone() };
         inputs.insert("command".to_owned(), serde_json::json!(command));
-        let (folder, vault) = (&self.stack.folder, self.vault().with_applied_values(applied));
+        let (folder, vault) = (&self.stack.folder, self.vault_for(applied).await);
         let launch = Instance { version: fields::parse(&inputs)?, port: None }.launch(0);
         let mut program = launch.prepared(folder, &vault)?.program;
         launch.hide_secrets(&mut program, &vault);

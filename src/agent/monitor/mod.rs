@@ -44,7 +44,7 @@ use self::{balancers::Balancer, incidents::Incidents, topology::Topology};
 pub use self::{balancers::RecentTraffic, events::MemberChange, loads::LoadQuery};
 use crate::{
     kinds::{alert, balancer},
-    model::{Address, Revision},
+    model::{Address, Fields, Revision, secret_ref},
     monitor::{self, Batch, Contact, Figures, Report, ReportRequest, Sample, Subject, WINDOW},
     ops::{self, Stack},
     os::{self, clock},
@@ -226,6 +226,17 @@ impl Monitor {
         };
         let folder = &self.stack.folder;
         Vault::open(folder, Reader::Agent, Keys::read(folder).using(key_id.as_deref()), used)
+    }
+
+    /// Returns a vault for running something with these inputs, as they were applied.
+    async fn vault_for(&self, inputs: &Fields) -> Vault {
+        let vault = self.vault().with_applied_values(inputs);
+        if secret_ref::all_in(inputs).iter().all(|secret| vault.knows(secret)) {
+            return vault;
+        }
+        let source = self.seen.lock().state.secret_source.clone();
+        let provided = self.stack.provided(source.as_ref(), vault.used()).await;
+        vault.with_provided(provided)
     }
 
     /// See [`System::traffic`](super::system::System::traffic).

@@ -45,9 +45,11 @@ fn core_ranges(monitor: &Monitor) -> Vec<Range> {
         keys::TARGETS,
         keys::ROLLOUTS,
         keys::COMPARISONS,
+        keys::TASK_RUNS,
         keys::ALERTS,
         keys::KEY_ID,
         keys::SECRETS,
+        keys::SECRET_SOURCE,
     ]);
     for kind in kinds {
         let sections = [keys::RECORDS, keys::ENTRIES, keys::CLAIMS];

@@ -113,7 +113,7 @@ async fn run_agents(world: &Arc<World>, mut stack: Stack) {
             world.model().log(format!("the agent exits: {}", result.unwrap_err()));
             processes.detach().await;
         };
-        caller.dead.run_until_cancelled(work).await;
+        Box::pin(caller.dead.run_until_cancelled(work)).await;
         caller.dead.cancel();
         // A shared store keeps a dead agent's lease until the next agent revokes it.
         if !stack.here.shared {

@@ -3,6 +3,7 @@
 mod exit;
 mod health;
 pub mod processes;
+mod reload;
 mod restart_queue;
 pub mod secret_cache;
 mod start_order;
@@ -218,9 +219,11 @@ impl Supervisor {
         }
     }
 
-    /// Resets the crash count of a starting or crashed process, and skips its backoff.
+    /// Resets the crash count of a starting or crashed process, and skips its backoff. Also lets a
+    /// reload go on that has failed on this process.
     pub fn retry(&self) {
         let mut report = self.shared.report.lock();
+        report.reload.iter_mut().for_each(|reload| reload.error = None);
         if matches!(report.state, ProcessState::Starting | ProcessState::Crashed) {
             (report.crashes, report.since) = (0, self.shared.system.now());
             self.shared.rereads_env.store(true, Relaxed);

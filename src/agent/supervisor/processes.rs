@@ -129,7 +129,7 @@ impl Processes {
 
     /// Starts, updates and drops supervisors to match the snapshot.
     pub fn follow(&mut self, state: &State, here: &Here) {
-        self.secrets().follow(state);
+        self.secrets().follow(state, &self.context.wake);
         self.supervised
             .retain(|id, _| state.entries.get(id).is_some_and(|it| here.serves(&it.place())));
         let entries = state.entries_of(service::KIND).chain(state.entries_of(balancer::KIND));

@@ -21,7 +21,7 @@ pub async fn wait_for(shared: &Shared, needs: &BTreeSet<Address>) {
 }
 
 impl SupervisorContext {
-    fn is_coming_up(&self, service: &Address) -> bool {
+    pub fn is_coming_up(&self, service: &Address) -> bool {
         let all = self.supervised(service);
         let has_healthy = all.iter().any(|it| it.report.lock().state == ProcessState::Healthy);
         all.iter().any(|it| {

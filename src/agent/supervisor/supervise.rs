@@ -3,7 +3,9 @@
 use super::{
     Directive, Mode, Shared,
     exit::{End, KILLED},
-    health, start_order,
+    health,
+    reload::Reloader,
+    start_order,
 };
 use crate::{
     model::{Address, ProcessState, fields},
@@ -19,6 +21,9 @@ use tokio::{
     sync::watch,
     time::{Instant, sleep},
 };
+
+/// The reason reported for an instance that has no process yet.
+pub const IN_PRE_START: &str = "running pre_start";
 
 async fn until(directive: &watch::Receiver<Directive>, mode: Mode) -> Mode {
     directive
@@ -44,7 +49,8 @@ pub(super) async fn supervise(
     loop {
         let Directive { launch, mode } = directive.borrow().clone();
         let began = Instant::now();
-        let end = match adopt_or_start(&shared, &launch, mode, &mut has_adopted).await {
+        let end = match adopt_or_start(&shared, (&launch, mode), &directive, &mut has_adopted).await
+        {
             Ok(None) => break,
             Ok(Some(instance)) => tokio::select! {
                 biased;
@@ -89,8 +95,8 @@ pub(super) async fn supervise(
 /// Adopts the instance that an earlier agent left running, or else starts one if still needed.
 async fn adopt_or_start(
     shared: &Shared,
-    launch: &Launch,
-    mode: Mode,
+    (launch, mode): (&Launch, Mode),
+    directive: &watch::Receiver<Directive>,
     has_adopted: &mut bool,
 ) -> Result<Option<Box<dyn Instance>>, StartError> {
     let runtime = shared.runtimes.of(launch);
@@ -106,6 +112,20 @@ async fn adopt_or_start(
     }
     let vault = shared.secrets.vault_for(&fields::of(launch));
     let rereads_env = shared.rereads_env.swap(false, Relaxed);
+    if launch.pre_start.is_some() {
+        shared.update(|report| {
+            if report.crashes == 0 {
+                report.reason = Some(IN_PRE_START.to_owned());
+            }
+        });
+        let prepared = tokio::select! {
+            biased;
+            _ = until(directive, Mode::NoRestart) => return Ok(None),
+            prepared = runtime.prepare(&shared.id, launch, &vault, rereads_env) => prepared,
+        };
+        shared.update(|report| drop(report.reason.take_if(|it| it == IN_PRE_START)));
+        prepared.map_err(StartError::Failed)?;
+    }
     let started = runtime.start(&shared.id, launch, vault, rereads_env).await;
     // A start can fail after its process has begun to run.
     *has_adopted = started.is_ok();
@@ -142,18 +162,27 @@ async fn monitor(
             std::future::pending::<()>().await;
         }
     };
+    let reloader = Reloader::new(shared);
     let (state, failure_reason) = tokio::select! {
         biased;
         () = instance.exited() => (ProcessState::Crashed, None),
         () = stop => (ProcessState::Stopping, None),
         () = moved => (ProcessState::Starting, None),
         cause = health::until_restart_is_due(shared, instance.id(), directive.clone()) => (ProcessState::Unhealthy, Some(cause)),
+        never = reloader.follow(&*instance, directive.clone()) => match never {},
     };
     shared.restarts.lock().withdraw(&shared.id);
-    shared.update(|report| report.state = state);
-    if state == ProcessState::Crashed {
-        return End::Exited(instance.reap().await);
+    // The next instance is reloaded unless this one is up, or its reload is known to have failed.
+    if state != ProcessState::Crashed || !reloader.is_in_progress() {
+        shared.update(|report| report.state = state);
     }
+    if state == ProcessState::Crashed {
+        let exit = instance.reap().await;
+        reloader.note_exit(&exit.reason);
+        shared.update(|report| report.state = state);
+        return End::Exited(exit);
+    }
+    failure_reason.iter().for_each(|cause| reloader.note_exit(cause));
     let launch = directive.borrow().launch.clone();
     let Stopped { exit, timed_out } = instance.stop(&launch).await;
     if timed_out {

@@ -1,5 +1,5 @@
-//! Commands that change records: stop, start, restart, delete, set and rollback. Scaling has its
-//! own module.
+//! Commands that change records: stop, start, restart, reload, delete, set and rollback. Scaling
+//! has its own module.
 
 use std::collections::BTreeSet;
 
@@ -9,6 +9,7 @@ use crate::{
     kinds::{
         balancer, host,
         service::{self, autoscale},
+        task,
     },
     model::{Address, Revision, text},
     ops::{Assignment, Edit, Guard, Request},
@@ -23,12 +24,17 @@ impl Console {
         service::is_stopped(&self.store.records[address].spec)
     }
 
-    /// Returns the targets of a stop or start: the hosts if all targets are hosts, otherwise the
-    /// services.
+    /// Returns the targets of a stop or start: hosts and scheduled tasks if all targets are such,
+    /// otherwise the services.
     fn stop_or_start_targets(&self, named: &[String]) -> Result<BTreeSet<Address>, String> {
         let subjects = self.subjects(named)?;
-        let is_host = |it: &Address| it.kind() == host::KIND && self.store.records.contains_key(it);
-        if subjects.iter().all(is_host) { Ok(subjects) } else { self.services(named) }
+        let is_other = |it: &Address| {
+            let record = self.store.records.get(it);
+            record.is_some_and(|record| {
+                it.kind() == host::KIND || task::schedule::is_timed(&record.spec)
+            })
+        };
+        if subjects.iter().all(is_other) { Ok(subjects) } else { self.services(named) }
     }
 
     /// Starts the targets if all of them are stopped; otherwise stops them.
@@ -50,6 +56,12 @@ impl Console {
             (_, false) if address.kind() == host::KIND => plain(format!(
                 "{address} will drain and stop its instances. They will not move to other hosts."
             )),
+            (_, true) if address.kind() == task::KIND => {
+                plain(format!("{address} will run again from its next due time."))
+            }
+            (_, false) if address.kind() == task::KIND => {
+                plain(format!("{address} will skip its due times. A run in progress goes on."))
+            }
             (instances, true) => plain(format!("{address} will start {instances}.")),
             (instances, false) => plain(format!(
                 "{address} will drain and stop {instances}. Its record and instance count are kept."
@@ -109,6 +121,22 @@ impl Console {
             lines,
             Then::Commit(requests),
         )
+    }
+
+    pub fn reload(&mut self, arguments: &mut Arguments) -> Done {
+        let services = self.services(arguments.all()?)?;
+        let line = |address: &Address| {
+            let signal =
+                self.store.records[address].spec["reload_signal"].as_str().unwrap_or("HUP");
+            plain(format!(
+                "{address} will send {signal} to {}, in turn.",
+                self.instances_of(address)
+            ))
+        };
+        let (lines, question) =
+            (services.iter().map(line).collect(), format!("Reload {}?", text::listed(&services)));
+        let requests = services.iter().map(|address| change(address, Edit::Reload)).collect();
+        self.ask("Reload", question, lines, Then::Commit(requests))
     }
 
     /// Starts a delete. The operation itself shows its plan and asks for confirmation.

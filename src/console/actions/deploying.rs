@@ -27,6 +27,10 @@ impl Console {
         self.send(Effect::Report(Report::Plan(intent(arguments)?)))
     }
 
+    pub fn validate(&mut self) -> Done {
+        self.send(Effect::Report(Report::Validate))
+    }
+
     /// Sets a variable, or opens the palette if no value was given. The operation itself shows its
     /// plan and asks for confirmation.
     pub fn set_var(&mut self, arguments: &mut Arguments) -> Done {

@@ -17,7 +17,9 @@ mod programs;
 mod reading_logs;
 mod scaling;
 mod scrubbing;
+mod secrets;
 mod state_commands;
+mod tasks;
 
 use std::collections::BTreeSet;
 

@@ -82,6 +82,9 @@ impl Console {
         if self.user_commands > 0 && self.focus != Pane::Steps {
             return self.send(Effect::CancelUserCommands);
         }
+        if let Some(task) = self.running_task().filter(|_| self.focus != Pane::Steps).cloned() {
+            return self.cancel_runs(&task);
+        }
         // A job that has only just started has no operation yet.
         let just_started = self.running_jobs().rfind(|(_, job)| job.operation.is_none());
         if let Some((&job, _)) = just_started.filter(|_| self.focus != Pane::Steps) {
@@ -150,6 +153,9 @@ impl Console {
                 Some(subject) if operation.verb == Verb::Restart => {
                     change(subject, Edit::Restart(index))
                 }
+                Some(subject) if operation.verb == Verb::Run => {
+                    Request::Run { name: subject.to_string(), cancel: false }
+                }
                 Some(subject) => change(subject, Edit::Retry),
                 None => return nothing(),
             },
@@ -164,6 +170,9 @@ impl Console {
         }
         let address = self.selection()?.root();
         match self.listing.condition(&address) {
+            Some(Condition::Failed(_)) if self.store.task_runs.contains_key(&address) => {
+                Ok(Request::Run { name: address.to_string(), cancel: false })
+            }
             Some(
                 Condition::Failed(_)
                 | Condition::Unhealthy(_)

@@ -23,6 +23,9 @@ impl Console {
 
     pub fn one_off(&mut self, arguments: &mut Arguments) -> Done {
         let (name, argv) = match arguments.text() {
+            [] => return self.run_task(&self.selection()?.root()),
+            [name] if name != "--" => return self.run_task(&self.find(name)?),
+            [name, flag] if flag == "--cancel" => return self.cancel_runs(&self.find(name)?),
             [dashes, argv @ ..] if dashes == "--" => (self.selection()?.root().to_string(), argv),
             [name, dashes, argv @ ..] if dashes == "--" => (name.clone(), argv),
             _ => return Err(arguments.usage_error()),

@@ -60,9 +60,17 @@ impl Console {
         let shown = self.logs.name.as_ref().and_then(|name| name.parse::<Address>().ok());
         let after = shown.and_then(|shown| shown.index());
         let mut instances = ops::instances(&self.store, &service).into_iter().map(|it| it.index);
-        let next = instances
-            .find(|&index| Some(index) > after)
-            .map_or(service.clone(), |it| service.with_part(it));
+        // A task's runs go from the newest back.
+        let next = match self.store.task_runs.get(&service) {
+            Some(all) => all
+                .runs
+                .iter()
+                .rev()
+                .map(|it| it.number)
+                .find(|&it| after.is_none_or(|shown| it < shown)),
+            None => instances.find(|&index| Some(index) > after),
+        };
+        let next = next.map_or(service.clone(), |it| service.with_part(it));
         self.logs.pinned = Some(next.to_string());
         Ok(())
     }

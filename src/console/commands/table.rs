@@ -56,6 +56,10 @@ fn on_kind(console: &Console, kind: &str) -> bool {
     console.is_on_a_record() && console.listing.selected().is_some_and(|it| it.kind() == kind)
 }
 
+fn has_runs(console: &Console) -> bool {
+    console.listing.selected().is_some_and(|it| console.store.task_runs.contains_key(it))
+}
+
 fn on_deploy(console: &Console) -> bool {
     console.chosen_event().is_some_and(|it| ops::is_deploy(it.author.verb, &it.address, &it.edits))
 }
@@ -165,8 +169,8 @@ fn logs() -> Vec<Row> {
             .hinted(|c| when(c.is_in_logs(), if c.logs.is_following() { "pause" } else { "follow" })),
         plain("wrap", "w", "toggle line wrapping", Console::wrap)
             .hinted(|c| when(c.is_in_logs(), "wrap")),
-        plain("instance", "i", "cycle through instances, then all", Console::next_log)
-            .hinted(|c| when(c.is_in_logs() && c.has_service(), "instance")),
+        plain("instance", "i", "cycle through instances or runs", Console::next_log)
+            .hinted(|c| when(c.is_in_logs() && c.has_service(), "instance").or(when(c.is_in_logs() && has_runs(c), "run"))),
         plain("raw", "J", "toggle showing JSON lines as written", Console::raw),
         plain("times", "t", "toggle timestamps", Console::times)
             .hinted(|c| when(c.is_in_logs(), "times")),
@@ -186,8 +190,8 @@ fn confirm_and_back() -> Vec<Row> {
 #[rustfmt::skip]
 fn cancel_and_retry() -> Vec<Row> {
     vec![
-        plain("cancel", "x", "cancel the selected operation", Console::cancel)
-            .hinted(|c| when(c.user_commands > 0 || c.cancellable().is_ok(), "cancel")),
+        plain("cancel", "x", "cancel an operation or a task's run", Console::cancel)
+            .hinted(|c| when(c.user_commands > 0 || c.running_task().is_some() || c.cancellable().is_ok(), "cancel")),
         plain("retry", "t", "retry what failed", Console::retry).writes()
             .hinted(|c| when(!c.is_in_logs() && c.retriable().is_ok(), "retry")),
     ]
@@ -207,11 +211,12 @@ fn changes() -> Vec<Row> {
         with(("edit", "[ADDRESS]", Takes::Records), "e", "edit the record in $EDITOR", Console::edit).writes()
             .hinted(|c| when(on_record(c), "edit")),
         with(("set", "ADDRESS FIELD=VALUE… [--unset FIELD]", Takes::Fields), "", "set or unset fields", Console::set).writes(),
-        plain("stop-or-start", "S", "stop or start a service or host", Console::stop_or_start).writes(),
+        plain("stop-or-start", "S", "stop or start; pause a schedule", Console::stop_or_start).writes(),
         with(services("stop"), "", "drain and stop; keep the record", |c, words| c.switch(words, false)).writes(),
         with(services("start"), "", "start a stopped service or host", |c, words| c.switch(words, true)).writes(),
         with(services("restart"), "R", "restart instances or a balancer", Console::restart).writes()
             .hinted(|c| when(in_list(c) && (c.is_on_an_instance() || !c.marks.is_empty()), "restart")),
+        with(services("reload"), "", "send instances their reload signal", Console::reload).writes(),
         with(("delete", "[ADDRESS…]", Takes::Records), "D", "delete a record and its resources", Console::delete).writes(),
         with(("rollback", "[ADDRESS] [--to REVISION] [--operation ID]", Takes::Records), "u", "roll back a record; asks first", Console::rollback).writes()
             .hinted(|c| when(c.chosen_event().is_some(), "roll back")),
@@ -233,7 +238,8 @@ fn inspections() -> Vec<Row> {
             .hinted(|c| when(c.focus == Pane::Detail, "copy")),
         with(("shell", "[INSTANCE]", Takes::Logs), "$", "shell with an instance's environment", Console::shell).writes()
             .hinted(|c| when(in_list(c) && c.is_on_an_instance(), "shell")),
-        with(("run", "NAME -- COMMAND", Takes::Logs), "", "run a command in a service's env", Console::one_off).writes(),
+        with(("run", "[TASK [--cancel] | NAME -- COMMAND]", Takes::Logs), "X", "run a task now, or a command", Console::one_off).writes()
+            .hinted(|c| when(on_kind(c, task::KIND) && !c.is_in_logs(), "run now")),
     ]
 }
 
@@ -252,6 +258,8 @@ fn operations() -> Vec<Row> {
             .hinted(|c| when(c.focus != Pane::Detail && c.listing.total() > 0, "reconcile")),
         with(scoped("check"), "C", "show what reconcile would do", Console::check)
             .hinted(|c| when(c.listing.total() > 0 && (c.focus == Pane::Reconcile || c.settings.read_only), "check")),
+        plain("validate", "", "check the manifest by itself", Console::validate),
+        with(("secret", "[set NAME | remove NAME]", Takes::Words(&["list", "set", "remove"])), "", "list, set or remove secrets", Console::secret),
         plain("manifest", "M", "edit the manifest in $EDITOR", Console::edit_manifest).writes()
             .hinted(|c| when(c.listing.total() == 0, "manifest")),
     ]

@@ -18,7 +18,7 @@ use crate::{
     manifest::{self, Manifest, ManifestError},
     model::text,
     ops::{Error, Result},
-    os,
+    os::{self, MANIFEST},
     render::Severity,
 };
 
@@ -69,7 +69,7 @@ fn edit_file(context: &Context, editing: &mut Editing) -> io::Result<Edited> {
     let kind = kinds
         .get(editing.address.kind())
         .ok_or_else(|| io::Error::other("the record's kind is unknown"))?;
-    let error = |ManifestError { line, subject, message }| {
+    let error = |ManifestError { line, subject, message, .. }| {
         (line, subject.map(|subject| subject + ": ").unwrap_or_default() + &message)
     };
     Ok(if why.is_some() || fs::metadata(&file)?.modified()? == unsaved {
@@ -96,7 +96,10 @@ pub async fn edit(context: Arc<Context>, mut editing: Editing) -> Result<Option<
 pub async fn edit_manifest(context: Arc<Context>) -> Result<Option<Message>> {
     os::blocking(move || {
         let folder = context.folder();
-        run_editor(&context, &folder.manifest())?;
+        run_editor(
+            &context,
+            &folder.root().join(folder.overlay_name().unwrap_or(MANIFEST.into())),
+        )?;
         let records = match Manifest::load(folder, &Kinds::new(folder)) {
             Ok(manifest) => text::counted(manifest.specs.len(), "record"),
             Err(mistakes) => return Ok(Some(Message::ManifestErrors(mistakes))),

@@ -3,7 +3,7 @@
 
 use std::{
     env,
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     io::{self, Read},
     os::unix::process::CommandExt,
     process::{Command, ExitStatus, Stdio},
@@ -16,9 +16,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Context, cannot_run};
 use crate::{
-    console::{message::Message, state::UserCommand, terminal},
+    console::{
+        message::Message,
+        state::{THEN_WAIT, UserCommand},
+        terminal,
+    },
     model::{Address, Span, text},
-    ops::{self, Error, Result},
+    ops::{self, Error, OneOff, Result, Stack},
     os::{self, child::Owned},
     render::Severity,
 };
@@ -32,6 +36,7 @@ impl UserCommand {
         let mut command = Command::new("sh");
         command.args(["-c", &self.script, &self.name]).args(&self.words);
         command.envs(self.variables.iter().cloned()).current_dir(context.folder().root());
+        command.envs(context.folder().environment().map(|it| (os::ENVIRONMENT_VARIABLE, it)));
         command
     }
 }
@@ -106,11 +111,26 @@ pub async fn run_in_background(
     Ok(Some(Message::Show(command.name, lines)))
 }
 
+/// Builds a command that runs trueup itself on the console's stack.
+fn trueup<T: AsRef<OsStr>>(stack: &Stack, arguments: impl IntoIterator<Item = T>) -> Command {
+    let mut command = Command::new(os::launch::SELF);
+    command.arg("-C").arg(stack.folder.link().unwrap_or(stack.folder.root())).args(arguments);
+    command.env(os::ENVIRONMENT_VARIABLE, stack.folder.environment().unwrap_or_default());
+    command.envs(stack.location.variables());
+    command
+}
+
 pub async fn shell(context: Arc<Context>, instance: Address) -> Result<Option<Message>> {
-    let program = ops::environment(&context.connection.stack().await?, &instance).await?;
+    let stack = context.connection.stack().await?;
     let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into());
+    let mut command = match ops::environment(&stack, &instance).await {
+        Err(Error::Missing(_)) if stack.here.shared => trueup(
+            &stack,
+            ["run", instance.as_str(), "--", "/bin/sh", "-c", "exec \"${SHELL:-/bin/sh}\""],
+        ),
+        program => program?.beside(stack.folder.root(), &shell).map_err(Error::Failed)?,
+    };
     os::blocking(move || {
-        let mut command = program.beside(context.folder().root(), &shell).map_err(Error::Failed)?;
         let greeting = format!(
             "This shell has the folder and environment of {instance}. Type `exit` to return to the console.\n"
         );
@@ -125,13 +145,16 @@ pub async fn one_off(
     name: String,
     argv: Vec<String>,
 ) -> Result<Option<Message>> {
-    /// Waits for Enter after the command; otherwise the console would cover its output.
-    const THEN_WAIT: &str = r#"trap : INT QUIT; "$@"; status=$?
-        printf '\nExited with status %s. Press Enter to return to the console. ' $status; read -r _; exit $status"#;
     let line = shell_words::join(&argv);
     let wrapper = ["/bin/sh", "-c", THEN_WAIT, "run"].map(OsString::from).into_iter();
     let argv: Vec<_> = wrapper.chain(argv.into_iter().map(OsString::from)).collect();
-    let mut command = ops::one_off(&context.connection.stack().await?, &name, &argv).await?;
+    let stack = context.connection.stack().await?;
+    let mut command = match ops::one_off(&stack, &name, &argv).await? {
+        OneOff::Here(command) => *command,
+        OneOff::On(..) => {
+            trueup(&stack, ["run", &name, "--"].map(OsString::from).iter().chain(&argv))
+        }
+    };
     os::blocking(move || {
         let greeting = format!("{name}$ {}\n", text::printable(&line));
         Ok(Some(exit_notice(&line, context.run_on_terminal(&line, &mut command, &greeting)?)))

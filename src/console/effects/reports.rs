@@ -13,9 +13,9 @@ use crate::{
         state::{Line, Report},
     },
     kinds::Kinds,
-    model::text::root_cause,
+    model::text::{counted, root_cause},
     ops::{
-        self, Error, Intent, Result, Stack, Status,
+        self, Error, Intent, Result, Stack, Status, secret,
         state::{self, LARGEST_EXPORT},
     },
     os::{self, files, text_file},
@@ -49,6 +49,26 @@ pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Messag
             &Kinds::new(context.folder()),
             &read(&file).await?,
         )?)),
+        Report::Validate => {
+            let folder = context.folder().clone();
+            match os::blocking(move || ops::validate(&folder)).await {
+                Err(Error::Manifest(mistakes)) => Message::ManifestErrors(mistakes),
+                records => {
+                    let count = counted(records?.len(), "record");
+                    Message::Notice(Severity::Good, format!("the manifest is valid, with {count}"))
+                }
+            }
+        }
+        Report::Secrets => {
+            let all = secret::list(context.folder()).await?;
+            let width = all.iter().map(|it| it.name.len()).max().unwrap_or(0);
+            let lines =
+                all.iter().map(|it| plain(&format!("{:width$}  from {}", it.name, it.source)));
+            Message::Show(
+                "Secrets".to_owned(),
+                lines.chain(all.is_empty().then(|| plain("There are no secrets."))).collect(),
+            )
+        }
         Report::Key => {
             Message::Show("Stack key".to_owned(), vec![plain(&state::key(&stack().await?).await?)])
         }

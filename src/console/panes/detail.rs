@@ -5,7 +5,7 @@ use super::{
     page::{Page, Scroll},
     rollout,
     row::Row,
-    symbols,
+    runs, symbols,
     table::Table,
     traffic,
     value_diff::shown,
@@ -81,6 +81,9 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
     rollout::versions(page, console, routed.as_ref().unwrap_or(&address));
     if let Some(record) = record.filter(|_| address.kind() == service::KIND) {
         rollout::autoscaler(page, console, record);
+    }
+    if let Some(record) = record.filter(|_| address.kind() == task::KIND) {
+        runs::fill(page, console, record);
     }
     if [service::KIND, balancer::KIND].contains(&address.kind()) {
         instances(page, console, selected);
@@ -178,6 +181,7 @@ fn problem_lines(page: &mut Page, console: &Console, address: &Address, conditio
         }
     }
     let has_canary = console.store.has_canary(address);
+    let has_runs = console.store.task_runs.contains_key(address);
     let remedies: &[_] = match condition {
         _ if has_canary && record.is_some_and(|it| !it.vars.is_empty()) => {
             &[("promote", "promote"), ("take-back", "undo deploy")]
@@ -191,10 +195,13 @@ fn problem_lines(page: &mut Page, console: &Console, address: &Address, conditio
             &[]
         }
         Condition::Unknown(_) => &[("refresh", "refresh")],
-        Condition::Pending | Condition::Undeleted | Condition::Unhealthy(_) => {
-            &[("retry", "retry")]
-        }
+        Condition::Pending | Condition::Undeleted => &[("retry", "retry")],
+        Condition::Unhealthy(_) if !has_runs => &[("retry", "retry")],
         Condition::Due => &[("retry", "run now")],
+        Condition::Changing(Action::Run) | Condition::Unhealthy(_) if has_runs => {
+            &[("logs", "follow output"), ("cancel", "cancel the run")]
+        }
+        Condition::Failed(_) if has_runs => &[("logs", "show logs"), ("run", "run again")],
         Condition::Changing(Action::Run) => &[("logs", "follow output")],
         // Rolling back only this record would leave the rest of its deploy in place.
         Condition::Failed(_)

@@ -13,6 +13,7 @@ pub mod places;
 pub mod reconcile;
 mod rollout;
 pub mod row;
+mod runs;
 pub mod staged;
 pub mod steps;
 pub mod symbols;

@@ -104,7 +104,7 @@ impl Keymap {
     pub fn add(&mut self, name: &str, custom: Custom) -> Result<(), String> {
         let yields = |it: &Command| {
             matches!(it.group, Group::Incident | Group::Traffic | Group::Demo)
-                || ["grep", "raw"].contains(&name)
+                || ["grep", "raw", "reload", "validate", "secret"].contains(&name)
         };
         if let Some(own) =
             self.0.iter_mut().find(|it| it.name == name && it.custom.is_none() && yields(it))

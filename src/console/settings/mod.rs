@@ -18,7 +18,7 @@ pub use self::{
 use crate::{
     model::text::{root_cause, suggestion},
     ops::Error,
-    os::{files, text_file},
+    os::{files, text_file, user},
 };
 
 const PATH_VARIABLE: &str = "TRUEUP_CONFIG";
@@ -82,9 +82,8 @@ impl Settings {
     /// Loads the settings. The `asked` theme overrides `NO_COLOR`, which overrides the file's
     /// theme. `keymap` has the built-in commands with their default keys.
     pub fn load(asked: Option<ThemeName>, keymap: Keymap) -> Result<Self, Error> {
-        let home = variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")));
         let named = variable(PATH_VARIABLE);
-        let path = named.clone().or(home.map(|home| home.join("trueup/console.toml")));
+        let path = named.clone().or(user::config_folder().map(|it| it.join("console.toml")));
         let path = path.unwrap_or_default();
         let text = match fs::File::open(&path)
             .and_then(|file| text_file::read_stream(file, MAX_FILE_SIZE))

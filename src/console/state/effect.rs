@@ -65,9 +65,15 @@ pub enum Report {
     Export(PathBuf),
     /// Reads and validates the file. The import itself is an operation.
     Import(PathBuf),
+    Validate,
+    Secrets,
     Key,
     Unit,
 }
+
+/// A script that runs its arguments and then waits for Enter; otherwise the console would cover its output.
+pub const THEN_WAIT: &str = r#"trap : INT QUIT; "$@"; status=$?
+    printf '\nExited with status %s. Press Enter to return to the console. ' $status; read -r _; exit $status"#;
 
 /// One run of a user-defined command.
 #[derive(Debug, PartialEq)]

@@ -34,8 +34,7 @@ impl ManifestFile {
     pub fn compare(&mut self, store: &State, touched: &BTreeSet<Address>) {
         let Self::Read { specs, unapplied } = self else { return };
         for address in touched {
-            if specs.get(address) == store.records.get(address).map(|record| &record.value.manifest)
-            {
+            if specs.get(address) == store.records.get(address).map(|it| it.written()).as_ref() {
                 unapplied.remove(address);
             } else {
                 unapplied.insert(address.clone());

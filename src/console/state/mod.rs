@@ -30,7 +30,7 @@ pub use self::{
     counts::Staged,
     dialog::{Choice, Completion, Conflict, Dialog, Leaving, Line, Prompt, Purpose, Side, Then},
     editing::{EditErrors, Edited, Editing},
-    effect::{Effect, JobId, Observation, Report, UserCommand},
+    effect::{Effect, JobId, Observation, Report, THEN_WAIT, UserCommand},
     filter::Filter,
     gauges::{Gauges, KEPT as GAUGE_STEPS},
     history::{HistoryTab, Subject},
@@ -47,7 +47,7 @@ use super::settings::{
     keymap::{Command, Group},
 };
 use crate::{
-    kinds::{Kinds, Remark, service, var},
+    kinds::{Kinds, Remark, When, service, var},
     model::{Address, Here, Id, Record, Timestamp, text},
     ops::{self, Event, InstanceView},
     os::Folder,
@@ -235,7 +235,11 @@ impl Console {
     }
 
     pub fn remark(&self, (text, at): Remark) -> String {
-        at.map_or(text.clone(), |at| format!("{text} {} ago", self.age(at)))
+        match at {
+            Some(When::Past(at)) => format!("{text} {} ago", self.age(at)),
+            Some(When::Future(at)) => format!("{text} in {}", text::age(at.since(self.time()))),
+            None => text,
+        }
     }
 
     pub fn can_plan(&self) -> bool {

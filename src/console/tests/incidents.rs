@@ -64,7 +64,7 @@ fn stack() -> Console {
     let mut console = opened("theme = 'terminal'");
     console.update(Message::Loaded(Box::<State>::default()));
     commit(&mut console, |txn| {
-        let agent = AgentReport { format: keys::FORMAT, pid: 1 };
+        let agent = AgentReport { format: keys::FORMAT, pid: 1, cpu_refusal: None };
         txn.put(keys::NAME.into(), &"shop").put(keys::AGENT.into(), &agent);
         applied(txn, "balancer.edge", &json!({ "kind": "haproxy", "socket": "edge.sock" }), &[]);
         routed_service(txn, "shop", "web", &[2, 2, 3, 3]);

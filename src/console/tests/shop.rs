@@ -204,8 +204,10 @@ pub fn shop_with(settings: &str) -> Console {
     let mut console = opened(settings);
     console.update(Message::Loaded(Box::<State>::default()));
     commit(&mut console, |txn| {
-        txn.put(keys::NAME.into(), &"shop")
-            .put(keys::AGENT.into(), &AgentReport { format: crate::store::keys::FORMAT, pid: 1 });
+        txn.put(keys::NAME.into(), &"shop").put(
+            keys::AGENT.into(),
+            &AgentReport { format: crate::store::keys::FORMAT, pid: 1, cpu_refusal: None },
+        );
         applied(txn, "service.web", &web(3), &["file.config"]);
         applied(
             txn,

@@ -33,6 +33,9 @@ pub fn header(console: &Console, width: usize) -> Vec<Row> {
     let name = console.stack_name();
     let mut title = Row::new(width).text(Role::Badge(Severity::Busy), " trueup ").gap(1);
     title = title.join(Row::new(width / 4).text(Role::Strong(Severity::Plain), name));
+    if let Some(environment) = console.folder.environment() {
+        title = title.gap(1).text(Role::Badge(Severity::Warning), format!(" {environment} "));
+    }
     if console.settings.read_only {
         title = title.gap(1).text(Role::Badge(Severity::Warning), " read-only ");
     }

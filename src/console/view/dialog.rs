@@ -163,6 +163,12 @@ fn content(console: &Console) -> Option<Content> {
     // A minimum height stops the dialog from resizing while a count is typed.
     let least = if matches!(dialog, Dialog::Count { .. }) { 9.min(most) } else { 0 };
     let height = cells(body.rows.len().max(least) + foot.len() + 2);
+    let title = match console.folder.environment() {
+        Some(environment) if !matches!(dialog, Dialog::Help { .. }) => {
+            format!("[{environment}] {title}")
+        }
+        _ => title,
+    };
     Some(Content { title, area: room.centered(Length(outer), Length(height)), body, foot })
 }
 

@@ -3,18 +3,22 @@
 use std::{
     fs,
     io::{self, Read},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
+use rustix::io::Errno;
 use serde::Deserialize;
 use serde_json::json;
 
 use crate::{
     model::{Difference, Fields, Hash, Observation, fields, text::root_cause},
     os::{
+        account::{self, Account},
         files::{self, Staged},
         flush,
     },
+    runtime::command::CommandLine,
 };
 
 /// How many bytes beyond the expected length are read from a file that has grown.
@@ -26,12 +30,14 @@ pub fn parse_mode(text: &str) -> Option<u32> {
     u32::from_str_radix(text, 8).ok().filter(|_| digits)
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Inputs {
     pub path: PathBuf,
     #[serde(default)]
     pub content: String,
     pub mode: Option<String>,
+    pub owner: Option<String>,
+    pub check: Option<CommandLine>,
 }
 
 impl Inputs {
@@ -40,6 +46,7 @@ impl Inputs {
     }
 }
 
+#[derive(Clone)]
 pub struct FileWrite {
     pub file: Inputs,
     /// The path as it is shown to the operator.
@@ -55,7 +62,9 @@ impl FileWrite {
         let Self { file, name, .. } = self;
         let failed = |error| self.failed(&error);
         let found = if self.overwrite { None } else { differences(file).map_err(failed)? };
-        if let Some(other) = found.iter().flatten().find(|found| found.field != "mode") {
+        if let Some(other) =
+            found.iter().flatten().find(|found| !["mode", "owner"].contains(&&*found.field))
+        {
             let what = match other.to.as_ref().filter(|_| other.field == "type") {
                 Some(kind) => format!("is a {}", fields::show(kind)),
                 None => "already exists with different content".to_owned(),
@@ -63,9 +72,34 @@ impl FileWrite {
             let advice = "move it, or set `adopt = true` to overwrite it";
             return Err(format!("{name} {what}; {advice}"));
         }
-        let mode = file.mode.as_deref().and_then(parse_mode).or(self.default_mode);
-        let staged = Staged::write(&file.path, file.content.as_bytes(), mode).map_err(failed)?;
-        Ok((staged, found.is_some()))
+        Ok((self.stage_for(&file.path, self.mode())?, found.is_some()))
+    }
+
+    fn mode(&self) -> Option<u32> {
+        self.file.mode.as_deref().and_then(parse_mode).or(self.default_mode)
+    }
+
+    fn stage_for<'a>(&self, path: &'a Path, mode: Option<u32>) -> Result<Staged<'a>, String> {
+        let owner = self.file.owner.as_deref().map(Account::ids).transpose()?;
+        Staged::write(path, self.file.content.as_bytes(), mode, owner).map_err(|error| match &self
+            .file
+            .owner
+        {
+            Some(owner) if Errno::from_io_error(&error) == Some(Errno::PERM) => {
+                format!("cannot give {} to {owner}, which only root may do", self.name)
+            }
+            _ => self.failed(&error),
+        })
+    }
+
+    /// Writes the content next to the file, for its `check`. Returns the path.
+    pub fn write_trial(&self) -> Result<PathBuf, String> {
+        let (trial, failed) = (files::trial_path(&self.file.path), |error| self.failed(&error));
+        files::make_folders(&self.file.folder()).map_err(failed)?;
+        let mode =
+            self.mode().or_else(|| Some(files::mode_of(&fs::metadata(&self.file.path).ok()?)));
+        self.stage_for(&trial, mode)?.put_in_place().map_err(failed)?;
+        Ok(trial)
     }
 
     fn failed(&self, error: &io::Error) -> String {
@@ -142,6 +176,11 @@ fn differences(file: &Inputs) -> io::Result<Option<Vec<Difference>>> {
             .filter(|&wanted| *wanted != mode)
             .map(|wanted| differs("mode", wanted, &mode)),
     );
+    if let Some(wanted) = &file.owner
+        && Account::ids(wanted).map_err(io::Error::other)? != (meta.uid(), meta.gid())
+    {
+        found.push(differs("owner", wanted, &account::owner_name(meta.uid(), meta.gid())));
+    }
     Ok(Some(found))
 }
 
@@ -187,7 +226,13 @@ mod tests {
         fs::write(folder.join("taken"), "theirs").unwrap();
         fs::create_dir(folder.join("folder")).unwrap();
         let all = ["a", "taken", "folder", "b"].map(|name| FileWrite {
-            file: Inputs { path: folder.join(name), content: name.to_owned(), mode: None },
+            file: Inputs {
+                path: folder.join(name),
+                content: name.to_owned(),
+                mode: None,
+                owner: None,
+                check: None,
+            },
             name: name.to_owned(),
             default_mode: None,
             overwrite: name == "folder",

@@ -1,5 +1,6 @@
-//! `[file.NAME]`: a file with the given content and, optionally, mode.
+//! `[file.NAME]`: a file with the given content and, optionally, mode and owner.
 
+mod check;
 mod disk;
 
 use std::{
@@ -21,7 +22,7 @@ use crate::{
     model::{
         Address, Entry, FieldFlags, Fields, Observation, Place, fields, place::ON, quoting::Syntax,
     },
-    os::{self, Folder, batch_queue::BatchQueue, files, paths},
+    os::{self, Folder, batch_queue::BatchQueue, files, paths, run_command},
     schema::{BaseType, Problem, Schema, Shape, any_text, non_empty, optional, required},
 };
 
@@ -39,6 +40,14 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
                 None => Err(format!("must be octal digits in quotes, like \"0640\", not {value}")),
             }),
         ),
+        optional("owner", "The file's owner: \"name\" or \"name:group\".", non_empty()),
+        optional(
+            "check",
+            "A command that has to accept the new content, which is in {path}, before it replaces the old.",
+            Shape::Command,
+        )
+        .access()
+        .payload(),
         external_field(),
         kind::on_hosts(),
     ])
@@ -93,13 +102,12 @@ impl File {
     async fn write(&self, new: &Entry, overwrite: bool, call: &Call<'_>) -> Result<Applied, Fault> {
         let file = self.located(&new.inputs)?;
         let (name, default_mode) = (self.named(&file.path), call.has_secrets.then_some(0o600));
+        let write = FileWrite { file, name, default_mode, overwrite };
+        check::run(&self.folder, &new.address, &write, call).await?;
         if overwrite {
-            self.back_up_edits(new, &file, call).await?;
+            self.back_up_edits(new, &write.file, call).await?;
         }
-        let found = self
-            .writes
-            .run(&file.folder(), FileWrite { file, name, default_mode, overwrite })
-            .await?;
+        let found = self.writes.run(&write.file.folder(), write).await?;
         Ok(Applied { outputs: self.path_output(&new.inputs), found, ..Applied::default() })
     }
 
@@ -144,7 +152,11 @@ impl Provider for File {
     }
 
     fn syntax(&self, field: &str) -> Syntax {
-        if field == "path" { Syntax::Path } else { Syntax::Plain }
+        match field {
+            "path" => Syntax::Path,
+            "check" => Syntax::Shell,
+            _ => Syntax::Plain,
+        }
     }
 
     async fn read(&self, entry: &Entry, _: &Call) -> Observation {
@@ -209,7 +221,9 @@ impl Editor for File {
 
     /// With the embedded store, a file inside the project folder is on a local disk.
     fn is_light(&self, spec: &Fields) -> bool {
-        !self.shared && self.tidied(spec).starts_with(self.folder.root())
+        !self.shared
+            && !spec.contains_key("check")
+            && self.tidied(spec).starts_with(self.folder.root())
     }
 
     fn field_flags(&self, field: &str) -> FieldFlags {
@@ -249,6 +263,9 @@ impl Editor for File {
     }
 
     async fn abandon(&self, entry: &Entry) {
+        if entry.inputs.contains_key("check") {
+            run_command::kill_orphans(&self.folder, &entry.address).await;
+        }
         if let Ok(Inputs { path, .. }) = self.located(&entry.inputs) {
             // The file may have been renamed into place without its folder being synced.
             let settle = move || {
@@ -272,13 +289,20 @@ impl Kind for File {
     fn validate(&self, spec: &Fields) -> Vec<Problem> {
         let path = self.tidied(spec);
         let problem = if kind::is_external(spec) {
-            let written = ["content", "mode"].into_iter().find(|&field| spec.contains_key(field));
+            let written = ["content", "mode", "owner", "check"]
+                .into_iter()
+                .find(|&field| spec.contains_key(field));
             written.map(|field| {
                 Problem::at(field, "is not allowed on an external file, which is read-only")
             })
         } else if !spec.contains_key("content") {
             Some(Problem::at("content", "is required unless `source` is set"))
-        } else if path.starts_with(self.folder.state()) || path == self.folder.manifest() {
+        } else if spec.get("check").is_some_and(|it| !it.to_string().contains(check::PLACEHOLDER)) {
+            Some(Problem::at(
+                "check",
+                "must contain {path}, the file with the new content; otherwise it would check the old one",
+            ))
+        } else if self.folder.is_own_file(&path) {
             Some(Problem::at("path", "is one of trueup's own files"))
         } else {
             self.folder

@@ -73,7 +73,7 @@ pub fn ending(address: &Address, errors: &str) -> String {
     match line.char_indices().nth_back(ERRORS_SHOWN) {
         _ if line.is_empty() => line,
         Some((cut, _)) => {
-            format!(": …{} (more in .trueup/logs/{address}.log)", &line[cut..])
+            format!(": …{} (more in `trueup logs {address}`)", &line[cut..])
         }
         None => format!(": {line}"),
     }

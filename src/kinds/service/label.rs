@@ -41,7 +41,14 @@ impl Label {
     /// Takes over the record's variables, for a change that leaves the instances as they are.
     #[must_use]
     pub fn with_vars(self, record: &Record) -> Self {
-        let vars = record.vars.iter().map(|(name, value)| (name.clone(), Self::cut(value)));
+        // A variable that only sets a count or the like says nothing about the version.
+        let is_setting = |name: &str| {
+            let reference = format!("var.{name}");
+            fields::mention(&record.templates, &reference)
+                && !fields::mention(&record.spec, &reference)
+        };
+        let vars = record.vars.iter().filter(|(name, _)| !is_setting(name));
+        let vars = vars.map(|(name, value)| (name.clone(), Self::cut(value)));
         Self { vars: vars.collect(), ..self }
     }
 

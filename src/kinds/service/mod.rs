@@ -9,7 +9,6 @@ mod version;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use async_trait::async_trait;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 pub use self::{
@@ -32,7 +31,7 @@ use crate::{
     runtime::{
         cluster::{Connections, object_name},
         process,
-        spec::{ENV_FILE_DIGEST, LAUNCH_FIELDS, RESTARTS, syntax},
+        spec::{ENV_FILE_DIGEST, LAUNCH_FIELDS, RELOADS, RESTARTS, syntax},
     },
     schema::{Problem, Schema},
     secrets::Keys,
@@ -126,30 +125,42 @@ pub fn env_file(record: &Record) -> Option<process::EnvFile> {
     is_plain.then_some(process::EnvFile { path, digest })
 }
 
-/// Returns the addresses in `restart_on`.
+/// The fields that list records whose changes reach the instances.
+const WATCH_FIELDS: [&str; 2] = ["restart_on", "reload_on"];
+
+/// Returns the addresses in `restart_on` and `reload_on`.
 pub fn watched(spec: &Fields) -> impl Iterator<Item = Address> {
-    let listed = spec.get("restart_on").and_then(Value::as_array).into_iter().flatten();
+    WATCH_FIELDS.into_iter().flat_map(|field| listed_in(spec, field))
+}
+
+fn listed_in<'a>(spec: &'a Fields, field: &str) -> impl Iterator<Item = Address> + use<'a> {
+    let listed = spec.get(field).and_then(Value::as_array).into_iter().flatten();
     listed.filter_map(|address| address.as_str()?.parse().ok())
+}
+
+/// Changes the record so that all instances get their reload signal.
+pub fn reload(record: &mut Record) {
+    let count = record.extra[RELOADS].as_u64().unwrap_or(0);
+    record.extra.insert(RELOADS.to_owned(), (count + 1).into());
 }
 
 /// Changes the record so that all instances are replaced, or only the one at `index`.
 pub fn restart(record: &mut Record, index: Option<u32>) {
-    let counter = record.extra.or_insert(RESTARTS, json!({}));
-    let mut restarts = Restarts::deserialize(&*counter).unwrap_or_default();
+    let mut restarts = Restarts::of(record);
     restarts.raise(index);
-    *counter = json!(restarts);
+    record.extra.insert(RESTARTS.to_owned(), json!(restarts));
 }
 
 #[async_trait]
 impl Provider for Service {
-    /// Replaces `restart_on` with references to those records' digests, so that a change to one of
+    /// Replaces `restart_on` and `reload_on` with references to those records' digests, so that a change to one of
     /// them changes the inputs.
     fn inputs(&self, spec: &Fields) -> Fields {
         let mut inputs = kind::own_fields(spec);
-        if inputs.contains_key("restart_on") {
+        for field in WATCH_FIELDS.into_iter().filter(|&field| spec.contains_key(field)) {
             let digest = |at: Address| (at.to_string(), format!("${{{{ {at}.{DIGEST} }}}}").into());
-            let digests: Fields = watched(spec).map(digest).collect();
-            inputs.insert("restart_on".to_owned(), digests.into());
+            let digests: Fields = listed_in(spec, field).map(digest).collect();
+            inputs.insert(field.to_owned(), digests.into());
         }
         inputs
     }
@@ -215,7 +226,7 @@ impl Kind for Service {
     }
 
     fn portable_extra_inputs(&self) -> &'static [&'static str] {
-        &[RESTARTS]
+        &[RESTARTS, RELOADS]
     }
 
     fn validate_omitted(&self, spec: &Fields) -> Vec<Problem> {

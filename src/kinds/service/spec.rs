@@ -4,7 +4,7 @@ use std::{ops::RangeInclusive, sync::LazyLock};
 
 use serde_json::Value;
 
-use super::{Version, autoscale, version::bytes};
+use super::{Version, autoscale};
 use crate::{
     kinds::kind::{self, on_any},
     model::{
@@ -13,7 +13,8 @@ use crate::{
     },
     runtime::{
         command::{env_field, env_file_field},
-        process::SIGNALS,
+        limits::{self, bytes},
+        process::{RELOAD_SIGNALS, SIGNALS},
     },
     schema::{BaseType, Problem, Schema, Shape, headers, non_empty, optional, whole_number},
 };
@@ -27,7 +28,7 @@ fn count_shape() -> Shape {
 }
 
 pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
-    kind::schema([
+    let own = [
         optional(
             "command",
             "The command to run: text for /bin/sh, or a list of arguments to run directly.",
@@ -106,9 +107,24 @@ pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
             Shape::list(Shape::Address(None)),
         ),
         optional(
+            "reload_on",
+            "Records that make the instances get `reload_signal` when they change.",
+            Shape::list(Shape::Address(None)),
+        ),
+        optional(
+            "reload_signal",
+            "The signal that makes an instance read its configuration again. The default is \"HUP\".",
+            Shape::custom(BaseType::Text, |value| signal(value, "reload", RELOAD_SIGNALS)),
+        ),
+        optional(
+            "pre_start",
+            "A command that has to succeed before each start of an instance.",
+            Shape::Command,
+        ),
+        optional(
             "stop_signal",
             "The signal that asks an instance to stop, like \"TERM\".",
-            Shape::custom(BaseType::Text, signal),
+            Shape::custom(BaseType::Text, |value| signal(value, "stop", SIGNALS)),
         ),
         optional(
             "stop_timeout",
@@ -180,7 +196,8 @@ pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
             "The task group of the attached Nomad job.",
             Shape::custom(BaseType::Text, name),
         ),
-    ])
+    ];
+    kind::schema(own.into_iter().chain(limits::schema_fields()))
 });
 
 fn name(value: &Value) -> Result<Value, String> {
@@ -213,13 +230,13 @@ fn log_limit(value: &Value) -> Result<Value, String> {
     }
 }
 
-fn signal(value: &Value) -> Result<Value, String> {
+fn signal(value: &Value, purpose: &str, valid: &[&str]) -> Result<Value, String> {
     let given = fields::show(value).to_uppercase();
     let name = given.strip_prefix("SIG").unwrap_or(&given);
-    if SIGNALS.contains(&name) {
+    if valid.contains(&name) {
         Ok(name.into())
     } else {
-        Err(format!("{value} is not a supported stop signal{}", suggestion(name, SIGNALS)))
+        Err(format!("{value} is not a supported {purpose} signal{}", suggestion(name, valid)))
     }
 }
 
@@ -254,6 +271,11 @@ pub fn placement_rules(spec: &Fields) -> Vec<Problem> {
         launch.into_iter().filter(|&it| has("attach") && has(it) && (!on_machine || it == "image"));
     problems.extend(unused.map(|it| {
         Problem::at(it, "is not allowed with `attach`, which manages only the instance count")
+    }));
+    let for_processes =
+        limits::FIELDS.into_iter().chain(["pre_start", "reload_on", "reload_signal"]);
+    problems.extend(for_processes.filter(|&it| in_cluster && has(it)).map(|it| {
+        Problem::at(it, "is not supported on a cluster; set it there, or drop it with `unset`")
     }));
     problems
 }

@@ -6,18 +6,18 @@ use std::{
     time::Duration,
 };
 
-use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::Label;
 use crate::{
     logs,
-    model::{Hash, Span, fields, rollout::VersionId},
+    model::{Hash, Record, Span, fields, rollout::VersionId},
     os::{Folder, account::Account, launch::Program},
     runtime::{
-        process::{Check, EnvFile, Launch, Probe, STOP_SIGNAL, STOP_TIMEOUT},
-        spec::{Fingerprinted, Health, Port, Rollout},
+        limits::bytes,
+        process::{Check, EnvFile, Launch, PreStart, Probe, Reload, STOP_SIGNAL, STOP_TIMEOUT},
+        spec::{Fingerprinted, Health, Port, RESTARTS, Rollout},
     },
 };
 
@@ -45,6 +45,35 @@ pub struct Version {
     pub restarts: Restarts,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub label: Option<Label>,
+    #[serde(flatten)]
+    pub reloading: Reloading,
+}
+
+/// What makes a running instance get a signal when it changes, and that signal.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Reloading {
+    /// The digest of each record in `reload_on`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub reload_on: BTreeMap<String, String>,
+    /// The counter that `reload` increments.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reloads: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reload_signal: Option<String>,
+}
+
+impl Reloading {
+    pub fn signal(&self) -> &str {
+        self.reload_signal.as_deref().unwrap_or("HUP")
+    }
+
+    /// Returns a value that changes whenever a reload is due. `None` if nothing asks for one.
+    pub fn token(&self) -> Option<Hash> {
+        let Self { reload_on, reloads, .. } = self;
+        (!reload_on.is_empty() || reloads.is_some())
+            .then(|| Hash::of_fields(&fields::of(&json!({ "on": reload_on, "count": reloads }))))
+    }
 }
 
 /// The counter that `restart` increments: its value at the last restart of all instances, and at
@@ -58,8 +87,17 @@ pub struct Restarts {
 }
 
 impl Restarts {
+    pub fn of(record: &Record) -> Self {
+        Self::deserialize(&record.extra[RESTARTS]).unwrap_or_default()
+    }
+
     fn at(&self, index: u32) -> u64 {
         self.one.get(&index.to_string()).copied().unwrap_or(self.all)
+    }
+
+    /// Whether the instance at `index`, which has the counter `running`, needs no restart.
+    pub fn is_met_by(&self, index: u32, running: &Self) -> bool {
+        self.at(index) == running.all
     }
 
     /// Sets the counter for `index` to that of `running`, so that the running instance is not
@@ -128,6 +166,7 @@ impl Version {
     /// stopped.
     pub fn preflight(&self, folder: &Folder) -> Result<(), String> {
         self.fixed.user.iter().try_for_each(|user| Account::find(user).map(drop))?;
+        self.fixed.limits.parsed().check()?;
         self.env_file().iter().try_for_each(|file| file.content(folder).map(drop))
     }
 
@@ -202,7 +241,8 @@ impl Instance {
     }
 
     pub fn launch(&self, index: u32) -> Launch {
-        let Version { fixed, health, stop_signal, stop_timeout, log_limit, .. } = &self.version;
+        let Version { fixed, health, stop_signal, stop_timeout, log_limit, reloading, .. } =
+            &self.version;
         let mut env = fixed.env.clone();
         env.insert("INSTANCE".to_owned(), index.to_string());
         env.extend(self.port.map(|port| ("PORT".to_owned(), port.to_string())));
@@ -235,7 +275,15 @@ impl Instance {
                 env,
                 user: fixed.user.clone(),
                 part_of: None,
+                limits: fixed.limits.parsed(),
             },
+            pre_start: (fixed.pre_start.as_ref()).map(|command| PreStart {
+                argv: command.argv(),
+                timeout: self.version.start_timeout(),
+            }),
+            reload: reloading
+                .token()
+                .map(|token| Reload { signal: reloading.signal().to_owned(), token }),
             listen: self.endpoint(),
             probe: check.map(probe),
             stop_signal: stop_signal.clone().unwrap_or_else(|| STOP_SIGNAL.to_owned()),
@@ -244,10 +292,6 @@ impl Instance {
             log_limit: log_limit.as_deref().and_then(bytes).unwrap_or(logs::LIMIT),
         }
     }
-}
-
-pub fn bytes(size: &str) -> Option<u64> {
-    size.parse::<ByteSize>().ok().map(|size| size.as_u64())
 }
 
 #[cfg(test)]

@@ -1,47 +1,47 @@
-//! `[task.NAME]`: a command that runs to completion once for each change of its inputs.
+//! `[task.NAME]`: a command that runs to completion. An apply runs it once for each change of its
+//! inputs, or else the agent runs it on a schedule.
 
+mod job;
+pub mod runner;
+pub mod schedule;
+pub mod status;
 mod transcript;
 
-use std::{collections::BTreeMap, path::PathBuf, sync::LazyLock, time::Duration};
+use std::{sync::LazyLock, time::Duration};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 
-use self::transcript::Transcript;
+use self::job::Finished;
+pub use self::job::{Job, program};
 use super::{
-    KindStatus,
+    KindStatus, When,
     condition::Condition,
     kind::{self, Kind},
 };
 use crate::{
     engine::{Applied, Call, Editor, Fault, Provider, ReadCapability, once, resolve},
     model::{
-        Action, Address, Entry, FieldFlags, Fields, Observation, Span, StepStatus, Timestamp,
-        fields,
-        quoting::Syntax,
-        text::{brief, root_cause},
+        Action, Address, Entry, FieldFlags, Fields, Here, Observation, Record, Span, StepStatus,
+        Timestamp, fields, quoting::Syntax, text::brief,
     },
-    os::{
-        Folder, clock,
-        launch::Program,
-        run_command::{self, Exit, RunningCommand},
-    },
+    os::{Folder, clock, run_command},
     runtime::{
-        command::{self, CommandLine, env_field, env_file_field},
-        process::{EnvFile, EnvPaths, add_variables},
+        command::{env_field, env_file_field},
+        limits,
     },
-    schema::{Schema, Shape, non_empty, optional, required, word},
-    secrets::likely,
-    store::State,
+    schema::{Field, Problem, Schema, Shape, non_empty, optional, required, word},
+    store::{State, Stored},
 };
 
 pub const KIND: &str = "task";
 
 static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
-    kind::schema([
+    let own = [
         required(
             "command",
-            "The command to run to completion, once each time the task changes.",
+            "The command to run to completion: each time the task changes, or on its schedule.",
             Shape::Command,
         )
         .credential()
@@ -57,19 +57,11 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
         )
         .payload(),
         kind::on_host().access(),
-    ])
+    ];
+    // A new limit is no reason to run a migration again.
+    let limits = limits::schema_fields().map(Field::access);
+    kind::schema(own.into_iter().chain(schedule::schema_fields()).chain(limits))
 });
-
-#[derive(Deserialize)]
-struct Inputs {
-    command: CommandLine,
-    dir: Option<PathBuf>,
-    user: Option<String>,
-    #[serde(default)]
-    env: BTreeMap<String, String>,
-    env_file: Option<EnvPaths>,
-    env_file_digest: Option<String>,
-}
 
 /// The last successful run, stored as the entry's private state.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -93,18 +85,18 @@ impl LastRun {
     }
 }
 
-/// Builds the program for a run with these inputs. Also accepts a service's inputs.
-pub fn program(folder: &Folder, inputs: &Fields) -> Result<Program, String> {
-    let Inputs { command, dir, user, env, env_file, env_file_digest } = fields::parse(inputs)?;
-    let dir = dir.unwrap_or_else(|| ".".into());
-    let mut program = Program { dir, env, user, ..Program::new(command.argv()) };
-    if let Some(path) = env_file {
-        add_variables(
-            EnvFile { path, digest: env_file_digest }.content(folder)?.variables,
-            &mut program,
-        );
-    }
-    Ok(program)
+/// Whether the agent in this folder has a task to run, or a run to see to its end.
+pub fn needs_agent(state: &State, here: &Here) -> bool {
+    let is_timed = |record: &Stored<Record>| {
+        let applied =
+            resolve::settled(state, &record.address).filter(|it| schedule::is_timed(&it.inputs));
+        !schedule::is_paused(&record.spec)
+            && applied.is_some_and(|it| it.places().iter().any(|it| here.serves(it)))
+    };
+    state.records_of(KIND).any(is_timed)
+        || state.task_runs.iter().any(|(task, runs)| {
+            !state.records.contains_key(task) || runs.running().any(|run| here.serves(&run.place))
+        })
 }
 
 pub struct Task(pub Folder);
@@ -121,52 +113,27 @@ impl Task {
             None => Condition::Due,
         })
     }
+
     async fn run(&self, entry: &Entry, call: &Call<'_>) -> Result<Applied, Fault> {
         let (folder, address) = (&self.0, &entry.address);
         let by = entry.step.as_ref().map(|step| step.owner.actor.clone()).unwrap_or_default();
         self.leftover_process(entry).map_or(Ok(()), Err)?;
-        let mut program = program(folder, &entry.inputs)?;
-        let stated = |name: &str| entry.inputs["env"].get(name).is_some();
-        for (name, value) in
-            likely::among(&program.env).into_iter().filter(|(name, _)| !stated(name))
-        {
-            call.mask.learn(name, &value);
-        }
-        command::hide_secrets(&mut program, &call.mask);
-        let unlogged = |error| format!("cannot write the task's log: {}", root_cause(&error));
-        let transcript = Transcript::begin(folder, address, &by, call).map_err(unlogged)?;
-        let began = clock::now();
-        let streams = transcript.streams().await.map_err(unlogged)?;
-        let command = match RunningCommand::start(folder, Some(address), program, streams).await {
-            Ok(command) => command,
-            Err(error) => {
-                let cause = root_cause(&error);
-                transcript.end(call, &cause).await;
-                return Err(cause.into());
-            }
-        };
-        let exit = tokio::select! {
-            exit = command.detached().end(Some((call.deadline, call.limit))) => exit,
-            never = transcript.follow(call) => match never {},
-        };
-        let (at, took) = (clock::now(), clock::now().since(began));
-        let how = match exit {
-            Exit::Status(status) if status.code().is_none() => {
-                format!("was {exit} after {}", brief(took))
-            }
-            Exit::Status(_) => format!("{exit} after {}", brief(took)),
-            Exit::TimedOut(_) | Exit::Lost => exit.to_string(),
-        };
-        let output_tail = transcript.end(call, &how).await;
+        let job = Job::new(folder, (address, &by), &entry.inputs, &call.mask)?;
+        // Cancelling an operation lets its running steps finish.
+        let until = ((call.deadline, call.limit), &CancellationToken::new());
+        let report = |line: &str| call.report_progress(address, line);
+        let Finished { exit, took, how, tail } =
+            job.run((folder, &call.mask), until, report).await?;
         match exit.code() {
             Some(0) => {
-                let took_ms = Some(took.as_millis().try_into().unwrap_or(u64::MAX));
-                Ok(Applied {
-                    private: fields::of(&LastRun { by, at, took_ms }),
-                    ..Applied::default()
-                })
+                let last = LastRun {
+                    by,
+                    at: clock::now(),
+                    took_ms: Some(took.as_millis().try_into().unwrap_or(u64::MAX)),
+                };
+                Ok(Applied { private: fields::of(&last), ..Applied::default() })
             }
-            Some(_) => Err(Fault::Failed(format!("the command {how}{output_tail}"))),
+            Some(_) => Err(Fault::Failed(format!("the command {how}{tail}"))),
             None => Err(Fault::Unknown(format!("the command {how}"))),
         }
     }
@@ -175,7 +142,10 @@ impl Task {
 #[async_trait]
 impl Provider for Task {
     fn inputs(&self, spec: &Fields) -> Fields {
-        kind::own_fields(spec)
+        // The agent reads this from the record, so that a pause never waits for a dependency.
+        let mut inputs = kind::own_fields(spec);
+        inputs.remove(schedule::STATE);
+        inputs
     }
 
     fn syntax(&self, field: &str) -> Syntax {
@@ -215,6 +185,10 @@ impl Editor for Task {
         true
     }
 
+    fn is_scheduled(&self, inputs: &Fields) -> bool {
+        schedule::is_scheduled(inputs)
+    }
+
     fn read_capability(&self, entry: &Entry) -> ReadCapability {
         match entry.status() {
             Some(StepStatus::Deleting) => ReadCapability::Existence,
@@ -246,7 +220,7 @@ impl Editor for Task {
     fn leftover_process(&self, entry: &Entry) -> Option<String> {
         let pid = run_command::running(&self.0, &entry.address)?;
         Some(format!(
-            "an interrupted run is still active as process {pid}; wait for it to exit, or kill it"
+            "an earlier run is still active as process {pid}; wait for it to exit, or kill it"
         ))
     }
 }
@@ -260,23 +234,24 @@ impl Kind for Task {
         &SCHEMA
     }
 
+    fn defaults(&self, spec: &Fields) -> Fields {
+        let state =
+            schedule::is_timed(spec).then(|| (schedule::STATE.to_owned(), "running".into()));
+        state.into_iter().collect()
+    }
+
+    fn validate(&self, spec: &Fields) -> Vec<Problem> {
+        schedule::rules(spec)
+    }
+
     fn status(&self, state: &State, address: &Address) -> Option<KindStatus> {
-        let last = resolve::settled(state, address).and_then(LastRun::of);
-        let summary = last.as_ref().map(|run| ("ran".to_owned(), Some(run.at)));
-        let latest = latest_run(state, address)
-            .map(|(what, by, at)| (format!("{what}; by {by},"), Some(at)));
+        let latest = status::latest_run(state, address).map(|(what, by, at)| {
+            ("last run".to_owned(), (format!("{what}; by {by},"), Some(When::Past(at))))
+        });
         Some(KindStatus {
-            condition: self.pending(state, address),
-            summary: summary.or(Some(("never ran".to_owned(), None))),
-            details: latest.map(|remark| ("last run".to_owned(), remark)).into_iter().collect(),
+            condition: self.pending(state, address).or_else(|| status::condition(state, address)),
+            summary: Some(status::summary(state, address)),
+            details: latest.into_iter().collect(),
         })
     }
-}
-
-/// Returns the result of a task's last run, who started it, and when.
-pub fn latest_run(state: &State, address: &Address) -> Option<(String, String, Timestamp)> {
-    let failed = state.entry(address).and_then(|entry| entry.value.runs.failed.clone());
-    let failed = failed.map(|it| ("failed".to_owned(), it.owner.actor, it.at));
-    let last = || resolve::settled(state, address).and_then(LastRun::of);
-    failed.or_else(|| last().map(|run| (run.describe(), run.by, run.at)))
 }

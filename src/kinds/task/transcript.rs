@@ -11,10 +11,10 @@ use std::{
 };
 
 use crate::{
-    engine::Call,
     logs::{self, Log, LogWriter},
     model::{Address, text},
     os::{self, Folder, launch::Streams, log_file},
+    secrets::Mask,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -24,7 +24,7 @@ const END: u64 = 32 << 10;
 const QUOTED: (usize, usize) = (3, 120);
 
 pub struct Transcript<'a> {
-    address: &'a Address,
+    mask: &'a Mask<'a>,
     path: PathBuf,
     log: Log,
     writer: Arc<LogWriter>,
@@ -35,9 +35,9 @@ pub struct Transcript<'a> {
 impl<'a> Transcript<'a> {
     pub fn begin(
         folder: &Folder,
-        address: &'a Address,
+        address: &Address,
         actor: &str,
-        call: &Call,
+        mask: &'a Mask<'a>,
     ) -> io::Result<Self> {
         let path = folder.log(address);
         let (mut file, log) = (log_file::open(&path)?, Log::at(&path));
@@ -45,8 +45,8 @@ impl<'a> Transcript<'a> {
         let _ = log.index_and_trim(logs::LIMIT);
         end_line(&file, &log)?;
         writeln!(file, "--- run by {actor}")?;
-        let writer = LogWriter::new(folder, call.mask.values()).into();
-        Ok(Self { address, path, writer, start: log.extent()?.end, log })
+        let writer = LogWriter::new(folder, mask.values()).into();
+        Ok(Self { mask, path, writer, start: log.extent()?.end, log })
     }
 
     pub async fn streams(&self) -> io::Result<Streams> {
@@ -56,7 +56,7 @@ impl<'a> Transcript<'a> {
 
     /// Returns the last complete, non-blank lines, masked. Partial lines are skipped because they
     /// could contain part of a secret.
-    fn last_lines(&self, call: &Call, most: usize) -> Vec<String> {
+    fn last_lines(&self, most: usize) -> Vec<String> {
         let end = self.log.extent().map_or(0, |extent| extent.end);
         let (from, bytes) =
             self.log.read(self.start.max(end.saturating_sub(END)), end).unwrap_or_default();
@@ -66,20 +66,18 @@ impl<'a> Transcript<'a> {
         let lines: Vec<_> = lines.collect();
         let shown = |line: &&str| {
             let state = String::from_utf8_lossy(logs::last_state(line.as_bytes()));
-            call.mask.line(text::without_colours(&state).trim())
+            self.mask.line(text::without_colours(&state).trim())
         };
         lines[lines.len().saturating_sub(most)..].iter().map(shown).collect()
     }
 
-    /// Keeps the log under its size limit, and reports its last line as the step's progress.
-    pub async fn follow(&self, call: &Call<'_>) -> Infallible {
+    /// Keeps the log under its size limit, and reports its last line.
+    pub async fn follow(&self, report: impl Fn(&str)) -> Infallible {
         let mut shown = None;
         loop {
             let _ = self.log.index_and_trim(logs::LIMIT);
-            if let Some(line) =
-                self.last_lines(call, 1).pop().filter(|it| shown.as_ref() != Some(it))
-            {
-                call.report_progress(self.address, &line);
+            if let Some(line) = self.last_lines(1).pop().filter(|it| shown.as_ref() != Some(it)) {
+                report(&line);
                 shown = Some(line);
             }
             tokio::time::sleep(POLL_INTERVAL).await;
@@ -88,12 +86,12 @@ impl<'a> Transcript<'a> {
 
     /// Closes the run's section, and returns the end of the output to append to a message. A
     /// failure to write the log is ignored, because the run has already happened.
-    pub async fn end(&self, call: &Call<'_>, how: &str) -> String {
+    pub async fn end(&self, how: &str) -> String {
         let (writer, file) = (self.writer.clone(), log_file::open(&self.path).ok());
         os::blocking(move || writer.flush()).await;
         let _ = file.as_ref().map(|file| end_line(file, &self.log));
-        let lines = self.last_lines(call, QUOTED.0);
-        let _ = file.map(|mut file| writeln!(file, "--- {}", call.mask.text(how)));
+        let lines = self.last_lines(QUOTED.0);
+        let _ = file.map(|mut file| writeln!(file, "--- {}", self.mask.text(how)));
         let _ = self.log.index_and_trim(logs::LIMIT);
         let lines: Vec<_> = lines.iter().map(|line| text::shorten(line, QUOTED.1)).collect();
         if lines.is_empty() { String::new() } else { format!(": {}", lines.join(" / ")) }

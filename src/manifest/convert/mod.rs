@@ -2,10 +2,12 @@
 //! in a note, and no value from `.env` is copied into a command, a variable or a note.
 
 mod compose;
+mod crontab;
 mod dollars;
 mod foreman;
 mod ports;
 mod procfile;
+mod supervisord;
 #[cfg(test)]
 mod tests;
 mod yaml;
@@ -23,14 +25,14 @@ use super::{ManifestError, parse, table};
 use crate::{
     kinds::{Kinds, service},
     model::{
-        Address, Fields, fields,
-        text::{printable, root_cause},
+        Address, Fields, fields, template,
+        text::{listed, printable, root_cause},
     },
     os::{Folder, launch, text_file},
     runtime::process::{EnvFile, EnvPaths},
     secrets::{
         dotenv::{self, Variables},
-        expansion,
+        expansion, likely,
     },
 };
 
@@ -81,14 +83,35 @@ pub fn convert(folder: &Folder, file: &Path) -> Result<(Conversion, String), Str
     let shown = file.strip_prefix(folder.root()).unwrap_or(file);
     let text = text_file::read(file, MAX_FILE_BYTES)
         .map_err(|error| format!("cannot read {}: {}", shown.display(), root_cause(&error)))?;
-    let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let located = |why| format!("{}: {why}", shown.display());
+    let mut converted = if supervisord::is_config(&text) {
+        supervisord::convert(&text, file, folder).map_err(located)?
+    } else if crontab::is_crontab(&text) {
+        crontab::convert(&text, file).map_err(located)?
+    } else {
+        convert_processes(folder, shown, &text)?
+    };
+    // The other tools never run two copies at once, and a process may listen on a port that trueup
+    // does not know about.
+    for (address, spec) in &mut converted.tables {
+        if address.kind() == service::KIND && !spec.contains_key("port") {
+            fields::set(spec, &["rollout", "stop_first"], Some(true.into()));
+        }
+    }
+    let manifest = converted.valid_text(folder, &shown.to_string_lossy())?;
+    Ok((converted, manifest))
+}
+
+/// Converts a Procfile or a process-compose file. `shown` is its path from the project folder.
+fn convert_processes(folder: &Folder, shown: &Path, text: &str) -> Result<Conversion, String> {
+    let name = shown.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_yaml = name.split('.').any(|ending| ending == "yaml" || ending == "yml")
         || text.lines().any(|line| line.trim_end() == "processes:");
     let context = SourceContext::of(folder, shown.parent().unwrap_or(Path::new("")), !is_yaml)?;
     let (converted, companions) = if is_yaml {
-        (compose::convert(&text, &context), COMPOSE_COMPANIONS)
+        (compose::convert(text, &context), COMPOSE_COMPANIONS)
     } else {
-        (procfile::convert(&text, &context), PROCFILE_COMPANIONS)
+        (procfile::convert(text, &context), PROCFILE_COMPANIONS)
     };
     let mut converted = converted.map_err(|why| format!("{}: {why}", shown.display()))?;
     for companion in companions.iter().filter(|name| context.has(name)) {
@@ -97,15 +120,7 @@ pub fn convert(folder: &Folder, file: &Path) -> Result<(Conversion, String), Str
     if context.variable("INSTANCE").is_some() {
         converted.note(".env: INSTANCE", "trueup sets it to the instance's index");
     }
-    // The other tools never run two copies at once, and a process may listen on a port that trueup
-    // does not know about.
-    for (address, spec) in &mut converted.tables {
-        if address.kind() == service::KIND && !spec.contains_key("port") {
-            spec.insert("rollout".to_owned(), json!({ "stop_first": true }));
-        }
-    }
-    let manifest = converted.valid_text(folder, &shown.to_string_lossy())?;
-    Ok((converted, manifest))
+    Ok(converted)
 }
 
 fn env_file_field(files: &[String]) -> Option<(String, Value)> {
@@ -153,7 +168,8 @@ impl Conversion {
             }
             needs.retain(|need| !need.is_null());
             fields::set(spec, &["depends_on"], (!needs.is_empty()).then(|| needs.into()));
-            spec.contains_key("command")
+            // Without its schedule, a task would run at the first apply.
+            spec.contains_key("command") && places.iter().all(|&(field, _)| field != "schedule")
         });
     }
 
@@ -161,6 +177,21 @@ impl Conversion {
         let note = Note { subject: subject.to_string(), message: message.into() };
         if self.notes.last() != Some(&note) {
             self.notes.push(note);
+        }
+    }
+
+    /// Adds a note for the variables in `env` that look like passwords.
+    fn note_secrets(&mut self, subject: &str, spec: &Fields) {
+        let env = spec["env"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(name, it)| (name.clone(), fields::show(it)));
+        let env: Variables = env.filter(|(_, value)| !template::is_template(value)).collect();
+        let names: BTreeSet<_> = likely::among(&env).into_iter().map(|(name, _)| name).collect();
+        if !names.is_empty() {
+            let advice = "move the value to a secret before you commit the manifest";
+            self.note(subject, format!("{} may be secret; {advice}", listed(names)));
         }
     }
 

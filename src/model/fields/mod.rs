@@ -66,6 +66,30 @@ pub fn overlaid(base: &Fields, over: Fields) -> Fields {
     all
 }
 
+/// Returns `base` with each value of `dotted` set under its dotted name.
+pub fn with_dotted(base: &Fields, dotted: &Fields) -> Fields {
+    let mut all = base.clone();
+    for (name, value) in dotted {
+        set(&mut all, &name.split('.').collect::<Vec<_>>(), Some(value.clone()));
+    }
+    all
+}
+
+/// Lays `over` on `base`. Tables are merged, and any other value replaces the old one.
+pub fn lay_over(base: &mut Fields, over: Fields) {
+    for (name, value) in over {
+        let merged = match (base.remove(&name), value) {
+            (Some(Value::Object(old)), Value::Object(new)) => {
+                let mut inner = old.into();
+                lay_over(&mut inner, new.into());
+                inner.into()
+            }
+            (_, value) => value,
+        };
+        base.insert(name, merged);
+    }
+}
+
 /// Returns the approximate size of the names and values, in bytes.
 pub fn size(fields: &Fields) -> u64 {
     fn of_field((name, value): (&String, &Value)) -> usize {

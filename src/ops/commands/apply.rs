@@ -100,6 +100,14 @@ async fn batch(run: &Run<'_>, proposal: &Proposal<'_>, is_reviewed: bool) -> Res
     }
     if let Some(name) = name {
         batch.txn.put(keys::NAME.to_owned(), name);
+        if let Some(environment) = run.stack.folder.environment() {
+            batch.txn.put(keys::ENVIRONMENT.to_owned(), &environment);
+        }
+    }
+    match recorder.vault.provided().map(|it| &it.source) {
+        same if same == proposal.state.secret_source.as_ref() => {}
+        Some(source) => _ = batch.txn.put(keys::SECRET_SOURCE.to_owned(), source),
+        None => _ = batch.txn.remove(keys::SECRET_SOURCE.to_owned()),
     }
     // If another stack left this prefix empty, this stack takes it over.
     let is_vacated =

@@ -1,5 +1,5 @@
-//! The `scale`, `set`, `start`, `stop`, `restart` and `rollback` operations: write one record, then
-//! converge it and its dependants.
+//! The `scale`, `set`, `start`, `stop`, `restart`, `reload` and `rollback` operations: write one
+//! record, then converge it and its dependants.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -8,7 +8,7 @@ use crate::{
     kinds::{
         host, route,
         service::{self, autoscale},
-        var,
+        task, var,
     },
     model::{Address, Ask, Fields, Place, Record, Revision, TargetReport, Verb, fields, text},
     ops::{
@@ -27,12 +27,12 @@ use crate::{
         write::{
             batch,
             edit::{self, Count, Edit},
-            records, secrets,
+            environments, launch_check, records, secrets,
             staging::Staged,
         },
     },
     os::retry::{RetryPolicy, retry_on_conflict},
-    runtime::spec::LAUNCH_FIELDS,
+    runtime::{limits, spec::LAUNCH_FIELDS},
     store::{Range, State, Stored, Txn, keys},
 };
 
@@ -74,9 +74,10 @@ async fn change_at(
     guard: &Guard,
 ) -> Result<Summary> {
     let has_canary = has_canary(run, address).await?;
-    if has_canary && edit.verb() == Verb::Restart {
+    if has_canary && edit.is_for_instances() {
         return Err(Error::Invalid(format!(
-            "{address} has a canary; promote it or roll it back before you restart"
+            "{address} has a canary; promote it or roll it back before you {}",
+            edit.verb().name()
         )));
     }
     let (before, after) = commit(run, address, edit, guard).await?;
@@ -133,8 +134,8 @@ async fn change_at(
     converge(run, before.as_ref(), &after, (edit, is_beside_canary), &mut summary)
         .await
         .map_err(Error::after_commit)?;
-    if let (Edit::Restart(_), Some(before)) = (edit, &before) {
-        restart_failure::withdraw(run, before, &after, &mut summary)
+    if let Some(before) = before.as_ref().filter(|_| edit.is_for_instances()) {
+        restart_failure::review(run, before, &after, &mut summary)
             .await
             .map_err(Error::after_commit)?;
     }
@@ -191,18 +192,20 @@ async fn commit(
         let is_same = |stored: &&Stored<Record>| {
             stored.spec == after.spec
                 && stored.autoscaling.paused.is_some() == after.autoscaling.paused.is_some()
-                && !matches!(edit, Edit::Restart(_))
+                && !edit.is_for_instances()
         };
         if let Some(same) = stored.filter(is_same) {
             confirm::confirm_pending_runs(run, edit, address).await?;
             return Ok((Some(same.clone()), same.clone()));
         }
-        if let Edit::Restart(index) = edit {
-            service::restart(&mut after, *index);
+        match edit {
+            Edit::Restart(index) => service::restart(&mut after, *index),
+            Edit::Reload => service::reload(&mut after),
+            _ => {}
         }
         let mut txn = Txn::default();
-        // Scaling and stopping do not need secrets, and must work without them.
-        if !edit.is_count() {
+        // Scaling, stopping and reloading do not need secrets, and must work without them.
+        if !edit.is_count() && *edit != Edit::Reload {
             // An edited `env_file` takes effect on an apply or a restart of all instances, not when
             // some other field changes.
             let keeps_env_file = stored.is_some_and(|stored| {
@@ -221,6 +224,15 @@ async fn commit(
         txn.expect(keys::record(address), stored.map(|stored| stored.revision));
         let (staged, around) = stage(run, edit, &state, after).await?;
         batch::refuse_if_oversized(run.store(), &staged.changes)?;
+        edit::check_substituted(run.stack, &staged, &mut txn).await?;
+        let limited = staged.changes.values().flatten().filter(|it| {
+            let before = around.as_ref().unwrap_or(&state).records.get(&it.address);
+            before.is_none_or(|before| {
+                limits::FIELDS.iter().any(|&at| before.spec[at] != it.spec[at])
+            })
+        });
+        launch_check::check_limits(run.stack, limited).await?;
+        environments::check(run.stack, around.as_ref().unwrap_or(&state), &staged.changes).await?;
         if !confirmed {
             confirmed = confirm::confirm(run, edit, address, &state, &staged.changes).await?;
         }
@@ -269,6 +281,10 @@ async fn converge(
     summary: &mut Summary,
 ) -> Result<()> {
     let address = &record.address;
+    if address.kind() == task::KIND && edit.is_count() {
+        // No run is claimed against an older revision of the record.
+        return Ok(());
+    }
     let written = before.is_none_or(|before| before.revision != record.revision);
     let mut scope = BTreeSet::from([address.clone()]);
     let referrers = records::referrers(run.store(), &scope).await?;

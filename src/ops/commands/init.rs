@@ -45,7 +45,7 @@ pub fn from_file(folder: &Folder, file: &Path) -> Result<Written> {
     refuse_if_manifest_exists(folder)?;
     let inside = Some(folder.root().join(file)).filter(|path| path.exists());
     let Some(found) = inside.or_else(|| file.canonicalize().ok()) else {
-        let takes = "a Procfile, a process-compose.yaml, `nomad`, a Nomad URL, or `kubernetes`";
+        let takes = "a Procfile, a process-compose.yaml, a supervisord.conf, a crontab, `nomad`, a Nomad URL, or `kubernetes`";
         return Err(Error::Invalid(format!(
             "there is no {}; --from takes {takes}",
             file.display()

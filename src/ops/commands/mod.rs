@@ -5,12 +5,13 @@ pub mod apply;
 pub mod change;
 pub mod hosts;
 pub mod init;
-pub mod one_off;
 pub mod promote;
 pub mod reconcile;
 pub mod remove;
 pub mod renames;
 pub mod restart_failure;
+pub mod run_task;
+pub mod secret;
 pub mod state;
 pub mod undo;
 pub mod unit;
@@ -71,6 +72,11 @@ pub enum Request {
     Promote {
         name: String,
     },
+    /// Runs a task now or, with `cancel`, stops its runs.
+    Run {
+        name: String,
+        cancel: bool,
+    },
     Import(Arc<state::Export>),
     Resolve {
         name: String,
@@ -94,6 +100,7 @@ impl Request {
             Self::Reconcile { .. } => Verb::Reconcile,
             Self::Rollback { .. } | Self::Undo { .. } => Verb::Rollback,
             Self::Promote { .. } => Verb::Promote,
+            Self::Run { .. } => Verb::Run,
             Self::Import(_) => Verb::Import,
             Self::Resolve { .. } => Verb::Resolve,
             Self::Forget { .. } => Verb::Forget,
@@ -135,6 +142,8 @@ pub async fn perform(
         Request::Rollback { name, to, guard } => change::rollback(&run, name, *to, guard).boxed(),
         Request::Undo { operation } => undo::undo(&run, operation).boxed(),
         Request::Promote { name } => promote::promote(&run, name).boxed(),
+        Request::Run { name, cancel: false } => run_task::run_task(&run, name).boxed(),
+        Request::Run { name, cancel: true } => run_task::cancel_runs(&run, name).boxed(),
         Request::Import(export) => state::import(&run, export).boxed(),
         Request::Resolve { name, finding } => state::resolve(&run, name, finding).boxed(),
         Request::Forget { name, only_old } => state::forget(&run, name, *only_old).boxed(),

@@ -1,14 +1,16 @@
 //! The `unit` operation: generates the systemd unit that runs this folder's agent.
 
-use std::os::unix::fs::MetadataExt;
+use std::{os::unix::fs::MetadataExt, process::Command};
 
 use crate::{
     model::text::{is_terminal_control, root_cause},
     ops::stack::error::{Error, Result},
-    os::{Folder, account},
+    os::{Folder, account, cgroup},
 };
 
 const TEMPLATE: &str = include_str!("../../../assets/trueup.service");
+/// The first version of systemd that can restart an agent whose instances have limits.
+const FIRST_WITH_SUBGROUPS: u32 = 254;
 
 pub fn unit(folder: &Folder) -> Result<String> {
     let failed = |error| Error::Failed(root_cause(&error));
@@ -20,9 +22,16 @@ pub fn unit(folder: &Folder) -> Result<String> {
     let path = format!("PATH={}", std::env::var("PATH").unwrap_or_default());
     let (root, binary) =
         (plain(folder.link().unwrap_or(folder.root()).to_str())?, plain(binary.to_str())?);
+    let subgroup = if systemd_version() >= Some(FIRST_WITH_SUBGROUPS) {
+        format!("DelegateSubgroup={}", cgroup::AGENT)
+    } else {
+        format!("ExecStopPost={} release-cgroup", quoted(&binary))
+    };
     let places = [
+        ("{subgroup}", subgroup),
         ("{folder}", root.replace('\\', "/")),
         ("{quoted_folder}", quoted(&root)),
+        ("{environment}", folder.environment().map(|it| format!(" -e {it}")).unwrap_or_default()),
         ("{user}", account::name_of(owner)),
         ("{binary}", quoted(&binary)),
         ("{path}", quoted(&plain(Some(&path))?)),
@@ -36,6 +45,11 @@ pub fn unit(folder: &Folder) -> Result<String> {
         }) + "\n"
     };
     Ok(TEMPLATE.lines().filter(|line| !line.contains("{places}")).map(fill).collect())
+}
+
+fn systemd_version() -> Option<u32> {
+    let output = Command::new("systemctl").arg("--version").output().ok()?;
+    String::from_utf8_lossy(&output.stdout).split_whitespace().nth(1)?.parse().ok()
 }
 
 /// Validates a path and escapes systemd's `%` specifiers in it.

@@ -6,3 +6,4 @@ pub mod reads;
 pub mod restarts;
 pub mod scaling;
 mod traffic;
+pub mod validate;

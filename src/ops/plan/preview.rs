@@ -27,6 +27,7 @@ pub struct Preview {
     pub hash: Hash,
     pub steps: Vec<Step>,
     pub restarts: Vec<Restart>,
+    pub reloads: Vec<Restart>,
     pub warnings: Vec<String>,
     /// The variables as they will be after the apply.
     pub vars: Vec<Variable>,
@@ -56,8 +57,10 @@ impl Preview {
             (None, Some(_)) => Some(Step::of_record(address, Action::Record, Vec::new())),
             (_, None) => Some(Step::of_record(address, Action::Delete, Vec::new())),
         };
+        let restarts = restarts::of(plan, before, after);
         Self {
-            restarts: restarts::of(plan, before, after),
+            reloads: restarts::reloads(plan, after, &restarts),
+            restarts,
             ..Self::new(plan, changes.iter().filter_map(step).collect())
         }
     }
@@ -106,6 +109,7 @@ impl Preview {
             .map(|list| list.iter().map(Override::describe).collect::<Vec<_>>());
         let lists = [
             (Severity::Warning, "Restarts:", self.restarts.iter().map(Restart::describe).collect()),
+            (Severity::Plain, "Reloads:", self.reloads.iter().map(Restart::describe).collect()),
             (Severity::Warning, "Warnings:", self.warnings.clone()),
             (Severity::Plain, "Variables:", self.vars.iter().map(Variable::describe).collect()),
             (Severity::Warning, "Set live, and now overridden by the manifest:", lost),

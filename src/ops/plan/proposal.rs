@@ -19,7 +19,7 @@ use crate::{
         },
         write::{
             batch::{self, Committed},
-            launch_check, records,
+            edit, environments, launch_check, records,
             secrets::SecretRecorder,
             staging::Staged,
         },
@@ -100,10 +100,10 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     let mut scope = scope_of(&manifest, &state, &intent.names)?;
     scope.extend(live.vars.keys().cloned());
 
-    let recorder = SecretRecorder::open(stack, manifest.secrets()).await?;
+    let recorder = SecretRecorder::for_manifest(stack, &manifest).await?;
     state.key_id.take_if(|_| recorder.lacks_key);
     let (actor, at) = (stack.actor.clone(), clock::now());
-    let fingerprint = |address: &Address, name: &str| recorder.fingerprint(address, name);
+    let fingerprint = |record: &Record, name: &str| recorder.fingerprint(record, name);
     let changes = manifest.propose(
         kinds,
         &state,
@@ -117,8 +117,10 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     }
     let author = Author { operation: Id(0), verb: Verb::Apply, actor, at };
     let staged = Staged::new(kinds, (&state, state.revision), changes, &author);
+    edit::refuse(staged.problems.clone())?;
     batch::refuse_if_oversized(&*stack.store, &staged.changes)?;
     refuse_if_split(&staged, &scope)?;
+    environments::check(stack, &state, &staged.changes).await?;
     let name = manifest.name.or_else(|| state.name.clone()).unwrap_or_else(|| stack.folder.name());
     let name = Some(name).filter(|name| state.name.as_ref() != Some(name));
 
@@ -143,6 +145,7 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     let in_scope = || scope.iter().filter_map(|at| Some(&state.records.get(at)?.value));
     warnings.extend(recorder.check_urls(&state, in_scope())?);
     warnings.extend(launch_check::check(stack, &state, in_scope())?);
+    launch_check::check_limits(stack, in_scope()).await?;
     warnings.extend(launch_check::old_releases(stack, &scope));
     warnings.extend(traffic::warnings(&plan, (&before, &state), &scope));
     if recorder.lacks_key
@@ -259,7 +262,7 @@ fn former_names(manifest: &Manifest, state: &State, scope: &BTreeSet<Address>) -
         !manifest.specs.contains_key(&old.address)
             && new
                 .iter()
-                .any(|(at, new)| at.kind() == old.address.kind() && new.spec == old.manifest)
+                .any(|(at, new)| at.kind() == old.address.kind() && new.written() == old.written())
     };
     state.records.values().filter(is_renamed).map(|old| old.address.clone()).collect()
 }

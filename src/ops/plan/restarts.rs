@@ -54,6 +54,24 @@ pub fn of(plan: &Plan, before: &State, after: &State) -> Vec<Restart> {
     restarts
 }
 
+/// Returns the services that `plan` makes reload, apart from those that it certainly `restarts`.
+pub fn reloads(plan: &Plan, after: &State, restarts: &[Restart]) -> Vec<Restart> {
+    let of_step = |step: &Step| {
+        after.records.get(&step.address).filter(|it| service::desired(&it.spec) > 0)?;
+        let watched = step.edits.iter().filter(|edit| edit.to.is_some());
+        let watched: Vec<_> =
+            watched.filter_map(|edit| edit.field.strip_prefix("reload_on.")).collect();
+        let certain = !step.unknown.iter().any(|it| fields::overlap(it, "reload_on"));
+        let reasons =
+            watched.iter().map(|address| format!("{address} in reload_on changes")).collect();
+        (!watched.is_empty()).then(|| Restart { address: step.address.clone(), reasons, certain })
+    };
+    let updates = plan.steps.iter().filter(|step| step.delegated && step.action == Action::Update);
+    let kept =
+        updates.filter(|step| !restarts.iter().any(|it| it.certain && it.address == step.address));
+    kept.filter_map(of_step).collect()
+}
+
 fn of_step(step: &Step, before: &State, after: &State) -> Option<Restart> {
     let record = after.records.get(&step.address)?;
     let mut edits = match step.address.kind() {

@@ -107,6 +107,7 @@ impl Event {
             EventKind::Created => Some("created"),
             EventKind::Deleted => Some("deleted"),
             EventKind::Changed if self.author.verb == Verb::Restart => Some("restarted"),
+            EventKind::Changed if self.author.verb == Verb::Reload => Some("reloaded"),
             EventKind::Changed
                 if (self.author.verb, self.address.kind()) == (Verb::Rollback, task::KIND) =>
             {

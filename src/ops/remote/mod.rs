@@ -6,11 +6,14 @@
 //! | `call/PLACE/ID` | the command | the command | a [`Call`], until it is taken or withdrawn |
 //! | `answer/LEASE/ID` | the agent | the agent, then the command | [`Answer::Taken`], then [`Answer::Done`] |
 //! | `answer/LEASE/ID/lines` | the agent | the command | a log's next lines, until they are fetched |
+//! | `answer/LEASE/ID/input`, `…/output`, `…/open` | both | the command | the messages of [`exec`] |
 //!
 //! Taking and withdrawing both remove the call if it is still there, so only one of them happens.
 
+pub mod exec;
 pub mod logs;
 pub mod monitor;
+pub mod one_off;
 mod relay;
 mod work;
 
@@ -44,8 +47,12 @@ impl Call {
         format!("{}{}", keys::answers(self.lease), self.id)
     }
 
+    fn key_for(&self, purpose: &str) -> String {
+        format!("{}/{purpose}", self.answer_key())
+    }
+
     fn lines_key(&self) -> String {
-        self.answer_key() + "/lines"
+        self.key_for("lines")
     }
 }
 
@@ -69,6 +76,11 @@ pub enum RemoteRequest {
     },
     Logs(LogRequest),
     Monitor(monitor::Query),
+    /// Runs an operator's command. `key` is the public key for the agent's messages.
+    Exec {
+        address: Address,
+        key: String,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -13,15 +13,17 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Answer, Call, RemoteRequest,
+    exec::{Input, Output, Pipe},
     logs::{LogFilter, LogLine, LogRequest},
     perform,
 };
 use crate::{
     engine::{Fault, Progress, ProviderCall, Providers, Remote, Reply},
     kinds::placement,
-    model::{Place, Revision, Span},
+    model::{Address, Place, Revision, Span},
     ops::stack::Stack,
     os::clock,
+    secrets::encrypted::SessionKey,
     store::{Commit, Item, Range, Session, State, StoreError, Txn, Update, Watch, keys},
 };
 
@@ -167,6 +169,10 @@ impl Relay {
         let (key, mut txn) = (format!("{}{}", keys::calls(&manager), call.id), Txn::default());
         self.read_answers.lock().drain(..).for_each(|read_answers| _ = txn.remove(read_answers));
         txn.put_leased(call.lease, key.clone(), &call);
+        if matches!(call.order, RemoteRequest::Exec { .. }) {
+            // The agent stops the command when this key goes, with the caller's lease.
+            txn.put_leased(call.lease, call.key_for("open"), &true);
+        }
         let placed = session.commit(txn).await.map_err(unsent)?.revision();
         let is_taken = |watched: &WatchedKeys| watched.items.contains_key(&call.answer_key());
         let is_over = |watched: &WatchedKeys| is_taken(watched) || !is_up(watched);
@@ -244,6 +250,55 @@ impl Relay {
         }
         let answer = perform(&self.stack, order, None).await.map_err(Fault::cause)?;
         serde_json::from_value(answer).map_err(|error| error.to_string())
+    }
+
+    /// Runs a command in a record's environment on another machine, and returns its exit code. The
+    /// first of the `inputs` starts it.
+    pub async fn exec(
+        &self,
+        (place, address): (&Place, &Address),
+        mut inputs: mpsc::Receiver<Input>,
+        mut print: impl FnMut(Output) -> Result<(), String>,
+    ) -> Result<u8, String> {
+        let own = SessionKey::generate();
+        let order = RemoteRequest::Exec { address: address.clone(), key: own.public() };
+        let (call, mut watched) = self.place(place, order).await.map_err(Fault::cause)?;
+        let (store, (session, _)) =
+            (&*self.stack.store, self.open().await.map_err(|it| it.to_string())?);
+        let failure = async {
+            loop {
+                let answer = self.poll_answer::<()>(place, &call, &watched.borrow_and_update());
+                match answer {
+                    Err(fault) => return fault.cause(),
+                    Ok(Err(_)) if watched.changed().await.is_ok() => {}
+                    // The last messages are still to be read.
+                    Ok(_) => return std::future::pending().await,
+                }
+            }
+        };
+        let exchange = async {
+            let mut input = Pipe::open(store, session, &call, "input").await?;
+            let mut output = Pipe::open(store, session, &call, "output").await?;
+            let Output::Ready(theirs) = output.receive(&own).await? else {
+                return Err(format!("{place} did not send its key"));
+            };
+            let send = async {
+                while let Some(message) = inputs.recv().await {
+                    input.send(&theirs, &message).await?;
+                }
+                std::future::pending().await
+            };
+            let receive = async {
+                loop {
+                    match output.receive(&own).await? {
+                        Output::Exit(code) => return Ok(code),
+                        other => print(other)?,
+                    }
+                }
+            };
+            tokio::select! { failed = send => failed, code = receive => code }
+        };
+        tokio::select! { why = failure => Err(why), code = exchange => code }
     }
 
     /// Forwards the log lines that the remote agent reads, until they end or `sink` is closed.

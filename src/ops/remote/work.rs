@@ -11,7 +11,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Answer, Call, RemoteRequest,
+    Answer, Call, RemoteRequest, exec,
     logs::{LogLine, LogRequest, read_here},
     monitor,
 };
@@ -82,8 +82,7 @@ async fn run(
     Ok(reply)
 }
 
-/// Performs any order except a log request. Secrets come from this machine's `.env` and are masked
-/// here.
+/// Performs any order that has a single reply. Secrets are resolved and masked on this machine.
 pub async fn perform(
     stack: &Stack,
     order: RemoteRequest,
@@ -105,8 +104,8 @@ pub async fn perform(
             Ok(Value::Null)
         }
         RemoteRequest::Monitor(query) => Ok(monitor::answer(folder, query, true).await?),
-        RemoteRequest::Logs(_) => {
-            Err("a log request cannot be answered in one reply".to_owned().into())
+        RemoteRequest::Logs(_) | RemoteRequest::Exec { .. } => {
+            Err("this request cannot be answered in one reply".to_owned().into())
         }
     }
 }
@@ -126,6 +125,9 @@ pub async fn answer_call(stack: &Stack, session: &Session, item: Item) -> Result
     }
     let result = match call.order.clone() {
         RemoteRequest::Logs(wanted) => send_logs(stack, session, &call, wanted).await,
+        RemoteRequest::Exec { address, key } => {
+            exec::serve((stack, session), &call, &address, &key).await.map_err(Fault::Failed)
+        }
         order => {
             let own =
                 Operation::new(call.id, Verb::Agent, String::new(), String::new(), clock::now());

@@ -125,7 +125,7 @@ async fn review(
     let running = before.map_or(0, |before| service::desired(&before.spec));
     let empties =
         address.kind() == service::KIND && running > 0 && service::desired(&after.spec) == 0;
-    if !empties && (edit.is_count() || matches!(edit, Edit::Restart(_))) {
+    if !empties && (edit.is_count() || edit.is_for_instances()) {
         return Ok(None);
     }
     let (plan, preview) = plan_change(run, edit, address, changes, None).await?;

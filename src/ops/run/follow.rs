@@ -354,7 +354,7 @@ impl Delegate for Follower<'_> {
         let ask = match (step.action, self.run.author().verb) {
             (Action::Delete, _) => Ask::Look,
             _ if is_count_drift => Ask::Retry,
-            (_, Verb::Apply | Verb::Rollback | Verb::Retry) => Ask::Resume,
+            (_, Verb::Apply | Verb::Rollback | Verb::Retry | Verb::Run) => Ask::Resume,
             _ => Ask::Retry,
         };
         let revision = match self.ask([&step.address], ask).await {

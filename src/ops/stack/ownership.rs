@@ -1,5 +1,5 @@
-//! Stops a folder from changing a stack that is not its own: the original of a copied folder, or
-//! another manifest's stack under the same etcd prefix.
+//! Stops a folder from changing a stack that is not its own: the original of a copied folder,
+//! another environment, or another manifest's stack under the same etcd prefix.
 
 use std::path::Path;
 
@@ -58,10 +58,11 @@ impl Stack {
             return self.folder.remember(INDEPENDENT_COPY, &inode).map_err(state_write_error);
         }
         Err(Error::Invalid(format!(
-            "the state here is a copy of the state in {}, to which {} belong{}; nothing was changed. Run `rm -r .trueup` to start again, or `rm .trueup/origin` if this folder replaces that one",
+            "the state here is a copy of the state in {}, to which {} belong{}; nothing was changed. Run `rm -r {state}` to start again, or `rm {state}/origin` if this folder replaces that one",
             original.display(),
             text::listed(&shared),
-            if shared.len() == 1 { "s" } else { "" }
+            if shared.len() == 1 { "s" } else { "" },
+            state = self.folder.state_name(),
         )))
     }
 
@@ -119,6 +120,8 @@ impl Stack {
     /// prefix, which may be used by folders that applied the stack there, and by folders whose
     /// manifest matches the applied one.
     pub async fn refuse_if_other_stack(&self) -> Result<()> {
+        let own = State::load(&*self.store, &keys::under(&[keys::NAME, keys::ENVIRONMENT])).await?;
+        self.refuse_if_other_environment(&own)?;
         if !self.is_unnamed() || self.has_applied(self.mark().await?) {
             return Ok(());
         }
@@ -127,19 +130,34 @@ impl Stack {
         self.refuse_if_other_stack_in(&state, manifest.as_ref())
     }
 
+    fn refuse_if_other_environment(&self, state: &State) -> Result<()> {
+        let (ours, theirs) = (self.folder.environment(), state.environment.as_deref());
+        if state.name.is_none() || ours == theirs {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "{} holds {}, and this command is for {}",
+            self.location,
+            text::environment(theirs),
+            text::environment(ours)
+        )))
+    }
+
     pub fn refuse_if_other_stack_in(
         &self,
         state: &State,
         manifest: Option<&Manifest>,
     ) -> Result<()> {
+        self.refuse_if_other_environment(state)?;
         if !self.is_unnamed() || self.has_applied(state.mark) {
             return Ok(());
         }
         let mut homes = (state.records.values().map(|it| &it.home))
             .chain(state.entries.values().map(|it| &it.home));
         let is_as_applied = |manifest: &Manifest| {
-            let declared = manifest.specs.iter().map(|(address, checked)| (address, &checked.spec));
-            declared.eq(state.records.iter().map(|(address, it)| (address, &it.manifest)))
+            let declared =
+                manifest.specs.iter().map(|(address, checked)| (address, checked.written()));
+            declared.eq(state.records.iter().map(|(address, it)| (address, it.written())))
         };
         if state.roots().is_empty()
             || homes.any(|home| home.is_some() && *home == self.here.machine)

@@ -2,7 +2,8 @@
 
 use super::{Stack, error::Result, key_exchange};
 use crate::{
-    secrets::{Keys, Reader, Vault},
+    model::SecretSource,
+    secrets::{Keys, Reader, Used, Vault, source::Provided},
     store::{State, keys},
 };
 
@@ -10,7 +11,14 @@ impl Stack {
     /// Returns the current secrets.
     pub async fn vault(&self, reader: Reader) -> Result<Vault> {
         let state = secrets_of(self).await?;
-        Ok(Vault::open(&self.folder, reader, self.keys(&state).await, state.used_secrets()))
+        let used = state.used_secrets();
+        let provided = self.provided(state.secret_source.as_ref(), &used).await;
+        Ok(Vault::open(&self.folder, reader, self.keys(&state).await, used).with_provided(provided))
+    }
+
+    /// Returns the applied values of the manifest's `[secrets]`, if it has that table.
+    pub async fn provided(&self, source: Option<&SecretSource>, used: &Used) -> Option<Provided> {
+        Some(Provided::applied(&self.folder, source?, used).await)
     }
 
     /// Returns all the keys that this folder has, fetching the one that the store names if it is
@@ -39,6 +47,9 @@ impl Stack {
 }
 
 pub async fn secrets_of(stack: &Stack) -> Result<State> {
-    Ok(State::load(&*stack.store, &keys::under(&[keys::KEY_ID, keys::SECRET_KEY, keys::SECRETS]))
-        .await?)
+    Ok(State::load(
+        &*stack.store,
+        &keys::under(&[keys::KEY_ID, keys::SECRET_KEY, keys::SECRETS, keys::SECRET_SOURCE]),
+    )
+    .await?)
 }

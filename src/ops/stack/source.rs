@@ -4,8 +4,11 @@ use std::{env, fmt};
 
 use super::error::{Error, Result};
 use crate::{
-    manifest::{Head, ManifestError, ManifestErrors},
-    model::{Address, Here, Place, place, text::root_cause},
+    manifest::Head,
+    model::{
+        Address, Here, Place, place,
+        text::{root_cause, suggestion},
+    },
     os::{Folder, MANIFEST, clock},
     runtime::process::launch_file,
     secrets::dotenv,
@@ -42,6 +45,11 @@ impl Source {
         Self { folder, given: flag.or_else(|| env::var(STORE).ok().filter(|it| !it.is_empty())) }
     }
 
+    /// Returns the source that the manifest names, whatever the flags and variables say.
+    pub fn declared(folder: Folder) -> Self {
+        Self { folder, given: None }
+    }
+
     pub fn embedded(folder: Folder) -> Self {
         Self { folder, given: Some(EMBEDDED.to_owned()) }
     }
@@ -50,6 +58,27 @@ impl Source {
     /// given.
     pub fn is_project(&self) -> bool {
         self.folder.is_project() || self.given.as_ref().is_some_and(|given| given != EMBEDDED)
+    }
+
+    /// Refuses an environment that the project does not have, so that a mistyped name does not look
+    /// like an empty stack.
+    pub fn refuse_if_unknown_environment(&self) -> Result<()> {
+        let folder = &self.folder;
+        let Some((name, file)) = folder.environment().zip(folder.overlay_name()) else {
+            return Ok(());
+        };
+        if !folder.manifest().exists()
+            || folder.root().join(&file).exists()
+            || folder.state().exists()
+        {
+            return Ok(());
+        }
+        let others = folder.other_environments();
+        let names: Vec<_> = others.iter().filter_map(Folder::environment).collect();
+        let hint = if names.is_empty() { String::new() } else { suggestion(name, &names) };
+        Err(Error::Invalid(format!(
+            "there is no environment `{name}`, because there is no {file}{hint}"
+        )))
     }
 
     pub fn locate(&self) -> Result<Location> {
@@ -61,14 +90,17 @@ impl Source {
             None => match head()? {
                 None => Location::last_used_in(&self.folder),
                 Some(Head { store: None, .. }) => Location::Embedded,
-                Some(Head { store: Some((url, line)), .. }) => {
-                    Location::parse(&url).map_err(|message| {
-                        ManifestErrors(vec![ManifestError {
-                            line: Some(line),
-                            subject: Some("store".into()),
-                            message,
-                        }])
-                    })?
+                Some(Head { store: Some(store), .. }) => {
+                    let mut location =
+                        Location::parse(&store.url).map_err(|why| store.error(why))?;
+                    // Environments that inherit one prefix each get their own beside it.
+                    if let Location::Etcd(access) = &mut location
+                        && store.file == MANIFEST
+                        && let Some(prefix) = access.prefix.strip_suffix('/')
+                    {
+                        access.prefix = self.folder.with_suffix(prefix) + "/";
+                    }
+                    location
                 }
             },
         };
@@ -77,7 +109,10 @@ impl Source {
             let head = head()?.ok_or_else(|| Error::Invalid(format!(
                 "with no {MANIFEST} here, the store's URL must name the stack, such as {access}/trueup/NAME"
             )))?;
-            access.prefix = format!("/trueup/{}/", head.name.as_deref().unwrap_or("default"));
+            access.prefix = format!(
+                "/trueup/{}/",
+                self.folder.with_suffix(head.name.as_deref().unwrap_or("default"))
+            );
             access.is_unnamed = head.name.is_none();
         }
         let file = dotenv::read(&self.folder).map_err(Error::Invalid)?;

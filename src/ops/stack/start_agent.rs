@@ -7,15 +7,15 @@ use tokio::time::timeout;
 
 use super::Stack;
 use crate::{
-    kinds::{Kinds, alert, cluster, placement},
+    kinds::{Kinds, alert, cluster, placement, task},
     model::{Address, Here, Phase, Place, text::root_cause},
     os::{
         self,
         launch::{self, Program},
-        lock,
+        lock, user,
     },
     runtime::cluster::agent_variables,
-    secrets::dotenv::Variables,
+    secrets::{dotenv::Variables, encrypted},
     store::{Mirror, State, keys},
 };
 
@@ -43,6 +43,9 @@ pub fn wants_agent(kinds: &Kinds, state: &State, here: &Here) -> bool {
         if all.any(|place| is_shared(&place)) {
             return true;
         }
+    }
+    if task::needs_agent(state, here) {
+        return true;
     }
     // On a shared store, alerts are sent by the agents that run for other reasons.
     if !here.shared && state.entries_of(alert::KIND).next().is_some() {
@@ -79,8 +82,8 @@ impl Stack {
         if matches!(self.store.get(&key).await, Ok(Some(_))) {
             return Ok(());
         }
-        let mut ranges = keys::of_kinds(self.kinds.with_places().chain([alert::KIND]));
-        ranges.extend(keys::under(&[&key, keys::CONVERGENCE, keys::REQUESTS]));
+        let mut ranges = keys::of_kinds(self.kinds.with_places().chain([alert::KIND, task::KIND]));
+        ranges.extend(keys::under(&[&key, keys::CONVERGENCE, keys::REQUESTS, keys::TASK_RUNS]));
         if self.here.shared {
             ranges.extend(keys::under(&[keys::RECORDS]));
         }
@@ -150,9 +153,14 @@ impl AgentLauncher {
             launched.failures = 0;
             return Err(format!("the agent keeps failing; see {}", folder.agent_log().display()));
         }
-        let mut program = Program::trueup(&["agent", "--until-idle", "-C", "."]);
+        let mut program =
+            Program::trueup(&["agent", "--until-idle", "-C", "."]).in_environment_of(folder);
         program.argv.extend(in_place.then(|| "--take-over".to_owned()));
-        program.env = variables;
+        program.env.extend(variables);
+        let for_age = [user::CONFIG_VARIABLE, encrypted::KEY_VARIABLE];
+        program
+            .env
+            .extend(for_age.iter().filter_map(|&it| Some((it.into(), std::env::var(it).ok()?))));
         program.env.extend(location.variables());
         let (child, _) = launch::start(&program, folder.root(), &folder.agent_log(), |_| Ok(()))
             .map_err(failed)?;

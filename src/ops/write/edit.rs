@@ -7,13 +7,13 @@ use std::{
 
 use serde_json::Value;
 
-use super::records;
+use super::{records, staging::Staged};
 use crate::{
     engine::{RunPolicy, graph},
     kinds::{
         Checked, Kind, balancer, cluster, host, placement,
         service::{self, autoscale},
-        var,
+        substitution, task, var,
     },
     manifest::{self, relations},
     model::{Address, Fields, Place, Record, Revision, Signature, Verb, fields},
@@ -37,6 +37,8 @@ pub enum Edit {
     Stop,
     /// Restarts every instance, or the one at an index. The spec is unchanged.
     Restart(Option<u32>),
+    /// Sends every instance its reload signal. The spec is unchanged.
+    Reload,
     Set(Vec<Assignment>),
     /// Restores the whole spec of an earlier revision.
     Restore(Revision, Fields),
@@ -115,6 +117,7 @@ impl Edit {
             Self::Start => Verb::Start,
             Self::Stop => Verb::Stop,
             Self::Restart(_) => Verb::Restart,
+            Self::Reload => Verb::Reload,
             Self::Merge(draft) if draft.as_count().is_some() => Verb::Scale,
             Self::Set(_) | Self::Merge(_) => Verb::Set,
             Self::Retry => Verb::Retry,
@@ -124,7 +127,7 @@ impl Edit {
 
     /// Returns the kind that this edit applies to, or `None` if it applies to any.
     pub fn kind(&self) -> Option<&'static str> {
-        (self.is_count() || self.verb() == Verb::Restart).then_some(service::KIND)
+        (self.is_count() || self.is_for_instances()).then_some(service::KIND)
     }
 
     pub fn policy(&self) -> RunPolicy {
@@ -138,6 +141,11 @@ impl Edit {
     /// Returns whether the edit changes only how many instances run.
     pub fn is_count(&self) -> bool {
         matches!(self.verb(), Verb::Scale | Verb::Start | Verb::Stop)
+    }
+
+    /// Returns whether the edit acts on the running instances, and leaves the spec as it is.
+    pub fn is_for_instances(&self) -> bool {
+        matches!(self, Self::Restart(_) | Self::Reload)
     }
 
     /// Returns whether the operator gives a count, which the autoscaler must then leave alone.
@@ -164,11 +172,19 @@ impl Edit {
     /// are not checked.
     pub fn make(&self, kind: &dyn Kind, record: &Record) -> Result<Checked> {
         let (address, mut spec) = (&record.address, record.spec.clone());
-        let is_for_host = matches!(self, Self::Start | Self::Stop) && kind.name() == host::KIND;
+        let is_switch = matches!(self, Self::Start | Self::Stop);
+        if is_switch && kind.name() == task::KIND && !task::schedule::is_timed(&spec) {
+            return Err(Error::Invalid(format!(
+                "{address} has no schedule to {}",
+                self.verb().name()
+            )));
+        }
+        let is_switchable = is_switch && [host::KIND, task::KIND].contains(&kind.name());
         let is_for_balancer = *self == Self::Restart(None)
             && kind.name() == balancer::KIND
             && balancer::is_builtin(&spec);
-        if self.kind().is_some_and(|only| only != kind.name()) && !is_for_host && !is_for_balancer {
+        if self.kind().is_some_and(|only| only != kind.name()) && !is_switchable && !is_for_balancer
+        {
             return Err(Error::Invalid(format!(
                 "{} is for services, and {address} is not a service",
                 self.verb().name()
@@ -193,10 +209,16 @@ impl Edit {
                     "{address} has no `autoscale` to hand its count to"
                 )));
             }
-            Self::Restart(_) if service::desired(&record.spec) == 0 => {
+            Self::Reload if record.places().iter().any(Place::is_cluster) => {
+                return Err(Error::Invalid(format!(
+                    "{address} is in a cluster, where trueup cannot send signals; restart it instead"
+                )));
+            }
+            Self::Restart(_) | Self::Reload if service::desired(&record.spec) == 0 => {
                 let verb = if service::is_stopped(&record.spec) { "start" } else { "scale" };
                 return Err(Error::Invalid(format!(
-                    "{address} has no instance to restart; use `trueup {verb}` instead"
+                    "{address} has no instance to {}; use `trueup {verb}` instead",
+                    self.verb().name()
                 )));
             }
             &Self::Restart(Some(index)) if index >= service::count(&record.spec) => {
@@ -219,7 +241,7 @@ impl Edit {
                     address.with_part(index)
                 )));
             }
-            Self::Restart(_) | Self::Retry | Self::Scale(Count::Auto) => {}
+            Self::Restart(_) | Self::Reload | Self::Retry | Self::Scale(Count::Auto) => {}
             Self::Merge(draft) => spec = draft.onto(record)?,
             Self::Restore(_, earlier) => spec.clone_from(earlier),
             Self::Set(assignments) => {
@@ -274,8 +296,9 @@ pub fn revised(
     manifest: Option<Fields>,
 ) -> Record {
     let mut after = Record::new(address.clone(), checked.spec.clone(), checked.dependencies());
-    if let Some(Record { manifest, secrets, vars, extra, .. }) = before.cloned() {
-        after = Record { manifest, secrets, vars, extra, ..after };
+    if let Some(Record { manifest, templates, secrets, vars, extra, .. }) = before.cloned() {
+        after.dependencies.extend(substitution::mentions(&templates).map(|it| it.address));
+        after = Record { manifest, templates, secrets, vars, extra, ..after };
     }
     after.manifest = manifest.unwrap_or(after.manifest);
     autoscale::carry_over(&mut after, before);
@@ -329,11 +352,7 @@ pub async fn check_relations(
     }
     let state = State::load(store, &ranges).await?;
     records::guard_claims(txn, state.revision);
-    let check = |record: &Record| {
-        Some((record.address.clone(), stack.kinds.get(record.address.kind())?.check(&record.spec)))
-    };
-    let mut specs: BTreeMap<_, _> =
-        state.records.values().filter_map(|record| check(record)).collect();
+    let mut specs = checked(stack, state.records.values().map(|record| &record.value));
     specs.insert(address.clone(), after);
     if offers_other || names_other {
         let start = BTreeSet::from([address.clone()]);
@@ -351,4 +370,30 @@ pub async fn check_relations(
         }
     }
     refuse(relations::check(&stack.kinds, &specs))
+}
+
+fn checked<'a>(
+    stack: &Stack,
+    records: impl Iterator<Item = &'a Record>,
+) -> BTreeMap<Address, Checked> {
+    let check = |it: &Record| {
+        Some((it.address.clone(), stack.kinds.get(it.address.kind())?.check_record(it)))
+    };
+    records.filter_map(check).collect()
+}
+
+/// Checks the specs that a variable's new value has changed, and makes `txn` conditional on the
+/// other records.
+pub async fn check_substituted(stack: &Stack, staged: &Staged, txn: &mut Txn) -> Result<()> {
+    refuse(staged.problems.clone())?;
+    if !staged.has_substituted {
+        return Ok(());
+    }
+    let state = State::load(&*stack.store, &[Range::prefix(keys::RECORDS)]).await?;
+    records::guard_claims(txn, state.revision);
+    let stored = state.records.values().map(|record| &record.value);
+    refuse(relations::check(
+        &stack.kinds,
+        &checked(stack, stored.chain(staged.changes.values().flatten())),
+    ))
 }

@@ -1,6 +1,6 @@
 //! Finds, before anything changes, what would stop a service or task from starting: a bad
-//! `env_file`, or a larger environment than Linux allows. Also warns about instances of an old
-//! release.
+//! `env_file`, a larger environment than Linux allows, or a limit that cannot be enforced. Also
+//! warns about instances of an old release.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,10 +15,13 @@ use crate::{
         Stack,
         error::{Error, Result},
     },
-    os::{launch::Program, paths},
-    runtime::process::{EnvFile, EnvPaths, add_variables, launch_file},
+    os::{launch::Program, limits::cpu_refused, paths},
+    runtime::{
+        limits::{self, LimitFields},
+        process::{EnvFile, EnvPaths, add_variables, launch_file},
+    },
     secrets::dotenv,
-    store::State,
+    store::{State, keys},
 };
 
 /// Checks the records and returns warnings. `state` must include everything that they depend on.
@@ -40,6 +43,45 @@ pub fn check<'a>(
         }
     }
     Ok(warnings)
+}
+
+/// Refuses a limit that the process that would start the record's program cannot enforce. An agent
+/// that is not running refuses it later, before it stops anything.
+pub async fn check_limits<'a>(
+    stack: &Stack,
+    records: impl Iterator<Item = &'a Record>,
+) -> Result<()> {
+    let limited: Vec<_> = records
+        .filter(|it| limits::FIELDS.iter().any(|&field| it.spec.contains_key(field)))
+        .collect();
+    if limited.is_empty() {
+        return Ok(());
+    }
+    let state = State::load(&*stack.store, &keys::under(&[keys::AGENT, keys::PRESENCES])).await?;
+    for record in limited {
+        let own = fields::parse::<LimitFields>(&record.spec).unwrap_or_default().parsed();
+        for place in record.places() {
+            let presence = state.presences.get(place.address()).map(|it| &it.value.cpu_refusal);
+            let agent = presence.or(state
+                .agent
+                .as_ref()
+                .filter(|_| place.is_local())
+                .map(|it| &it.cpu_refusal));
+            let is_own_task = stack.here.is(&place) && !stack.kinds.is_read_by_agent(record);
+            let checked = match agent {
+                _ if is_own_task => own.check().map_err(|why| {
+                    format!("{why}; this task is run by the command that applies it")
+                }),
+                Some(Some(why)) if own.cpu.is_some() => Err(cpu_refused(why)),
+                // The agent would be started by this process, and inherit what it may do.
+                None if stack.here.is(&place) => own.check(),
+                _ => Ok(()),
+            };
+            let there = if place.is_host() { format!(" on {place}") } else { String::new() };
+            checked.map_err(|why| Error::Invalid(format!("{}{there}: {why}", record.address)))?;
+        }
+    }
+    Ok(())
 }
 
 /// Returns warnings for services started through a symlink that now points to another folder.

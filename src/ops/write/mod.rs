@@ -3,6 +3,7 @@
 pub mod autoscaled;
 pub mod batch;
 pub mod edit;
+pub mod environments;
 pub mod history_writer;
 pub mod launch_check;
 pub mod migration;

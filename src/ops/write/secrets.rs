@@ -6,14 +6,15 @@ use super::launch_check;
 use crate::{
     engine::{self, Plan, Providers, resolve},
     kinds::{Checked, service},
-    model::{Action, Address, Fields, Record, Revision, secret_ref::SecretRef, text::root_cause},
+    manifest::Manifest,
+    model::{Action, Fields, Record, Revision, secret_ref::SecretRef, text::root_cause},
     ops::stack::{
         Stack,
         error::{Error, Result},
         key_exchange,
         secrets::secrets_of,
     },
-    secrets::{self, Reader, Used, Vault},
+    secrets::{self, Reader, Used, Vault, source::Provided},
     store::{Compare, State, Txn, keys},
 };
 
@@ -40,7 +41,26 @@ pub struct SecretRecorder<'a> {
 impl<'a> SecretRecorder<'a> {
     /// Loads the secrets that the stack has used, plus those in `more`.
     pub async fn open(stack: &'a Stack, more: impl IntoIterator<Item = &String>) -> Result<Self> {
-        let more: Vec<_> = more.into_iter().cloned().collect();
+        let (mut recorder, state) =
+            Self::without_source(stack, more.into_iter().cloned().collect()).await?;
+        let provided = stack.provided(state.secret_source.as_ref(), recorder.vault.used()).await;
+        recorder.vault = recorder.vault.with_provided(provided);
+        Ok(recorder)
+    }
+
+    /// Like [`Self::open`], with the manifest's secrets and its `[secrets]` as they are now.
+    pub async fn for_manifest(stack: &'a Stack, manifest: &Manifest) -> Result<Self> {
+        let (mut recorder, _) =
+            Self::without_source(stack, manifest.secrets().cloned().collect()).await?;
+        if let Some(settings) = &manifest.secret_settings {
+            let source = settings.source(&stack.folder).map_err(Error::Invalid)?;
+            recorder.vault =
+                recorder.vault.with_provided(Some(Provided::fresh(&stack.folder, &source).await));
+        }
+        Ok(recorder)
+    }
+
+    async fn without_source(stack: &'a Stack, more: Vec<String>) -> Result<(Self, State)> {
         let state = secrets_of(stack).await?;
         let (mut keys, stored) = (stack.keys(&state).await, state.used_secrets());
         let (lacks_key, replaces_key) =
@@ -59,11 +79,11 @@ impl<'a> SecretRecorder<'a> {
         }
         let used = more.into_iter().map(|name| (name, Vec::new())).chain(stored.clone()).collect();
         let vault = Vault::open(&stack.folder, Reader::Command, keys, used);
-        Ok(Self { stack, vault, replaces_key, lacks_key, stored })
+        Ok((Self { stack, vault, replaces_key, lacks_key, stored }, state))
     }
 
-    pub fn fingerprint(&self, address: &Address, name: &str) -> Result<String, String> {
-        let in_agent = self.stack.kinds.is_read_by_agent(address);
+    pub fn fingerprint(&self, record: &Record, name: &str) -> Result<String, String> {
+        let in_agent = self.stack.kinds.is_read_by_agent(record);
         self.vault.fingerprint(name, if in_agent { Reader::Agent } else { Reader::Command })
     }
 
@@ -94,9 +114,10 @@ impl<'a> SecretRecorder<'a> {
         for name in names {
             let known = self.stored.get(name).map_or(&[][..], Vec::as_slice);
             if let Ok(now) = self.vault.fingerprint(name, Reader::Command)
-                && !known.contains(&now)
+                && known.first() != Some(&now)
             {
-                let kept: Vec<_> = [&now].into_iter().chain(known).take(REMEMBERED).collect();
+                let earlier = known.iter().filter(|&it| *it != now);
+                let kept: Vec<_> = [&now].into_iter().chain(earlier).take(REMEMBERED).collect();
                 txn.put(keys::secret(name), &kept);
             }
         }
@@ -165,7 +186,7 @@ pub async fn record_secrets(
         (record.address.clone(), SecretRecorder::open(stack, checked.secrets.keys()).await?);
     for name in checked.secrets.keys() {
         let fingerprint = recorder
-            .fingerprint(&address, name)
+            .fingerprint(record, name)
             .map_err(|cause| Error::Invalid(format!("{address}: {cause}")))?;
         record.secrets.entry(name.clone()).or_insert(fingerprint);
     }

@@ -8,8 +8,9 @@ use super::{
 };
 use crate::{
     engine::{Providers, graph, resolve},
-    kinds::{Kinds, service, var},
-    model::{Address, Author, Change, Record, Revision, RolledBack, Verb},
+    kinds::{Kinds, service, substitution, var},
+    model::{Address, Author, Change, Record, Revision, RolledBack, Verb, fields},
+    schema::Problem,
     store::{self, Compare, Result, State, Store, Txn, keys},
 };
 
@@ -18,6 +19,9 @@ pub struct Staged {
     pub changes: Changes,
     /// The changed records and all that depends on them.
     pub reach: BTreeSet<Address>,
+    /// Whether a variable's new value has changed a spec, and what is wrong with such specs.
+    pub has_substituted: bool,
+    pub problems: Vec<(Address, Problem)>,
     /// The changed records whose previous change has not taken effect everywhere yet.
     unfinished: BTreeSet<Address>,
     /// The order in which the changes are written if they take several commits.
@@ -42,6 +46,7 @@ impl Staged {
         let sources = changes.keys().cloned().chain(lagging(state, &changes, author));
         let reach = graph::with_dependents(sources.collect(), state.needs());
         let mut staged = Self { changes, reach, ..Self::default() };
+        staged.substitute_vars(kinds, state, author);
         staged.pin_vars(state, since, author);
         if author.verb == Verb::Rollback {
             staged.mark_runs(kinds, state, author);
@@ -85,6 +90,51 @@ impl Staged {
     fn record<'a>(&'a self, state: &'a State, address: &Address) -> Option<&'a Record> {
         let stored = || state.records.get(address).map(|record| &record.value);
         self.changes.get(address).map_or_else(stored, Option::as_ref)
+    }
+
+    /// Evaluates the affected records' templates again. A new result counts as an edit of the
+    /// manifest, so it wins over a value set live.
+    fn substitute_vars(&mut self, kinds: &Kinds, state: &State, author: &Author) {
+        for address in self.reach.clone() {
+            let record = self.record(state, &address).filter(|it| !it.templates.is_empty());
+            let Some((mut record, kind)) = record.cloned().zip(kinds.get(address.kind())) else {
+                continue;
+            };
+            let used: Vec<_> =
+                substitution::mentions(&record.templates).map(|it| it.address).collect();
+            let values =
+                var::values(used.iter().filter_map(|at| Some((at, &self.record(state, at)?.spec))));
+            let declared = kind.check_with(&record.written(), &values);
+            if declared.spec == record.manifest {
+                continue;
+            }
+            let before = state.records.get(&address).map(|it| &it.value);
+            if before.is_none_or(|before| before.manifest != record.manifest) {
+                // A rollback has restored a manifest form from before some of the templates.
+                let manifest = &record.manifest;
+                record.templates.retain(|field, _| {
+                    let path: Vec<_> = field.split('.').collect();
+                    fields::get(&declared.spec, &path) == fields::get(manifest, &path)
+                });
+            } else if declared.problems.is_empty() {
+                let mut spec = fields::merge(&record.manifest, &declared.spec, &record.spec);
+                if address.kind() == service::KIND {
+                    service::autoscale::keep_count(&mut spec, &record.spec);
+                }
+                (record.hash, record.spec, record.manifest) =
+                    (Record::hash_of(&spec), spec, declared.spec);
+                (record.rolled_back, record.skips_canary) = (None, false);
+                record.sign(before, &author.actor, author.at);
+            } else {
+                self.problems.extend(declared.problems.into_iter().map(|it| (address.clone(), it)));
+                continue;
+            }
+            let checked = kind.check_record(&record);
+            record.dependencies = checked.dependencies();
+            self.problems.extend(checked.problems.into_iter().map(|it| (address.clone(), it)));
+            self.changes.insert(address, Some(record));
+            self.has_substituted = true;
+        }
     }
 
     /// Stores the new values of its variables in each affected record.

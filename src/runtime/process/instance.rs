@@ -1,20 +1,29 @@
 //! A running process: keeps its output flowing to its log, and explains its exit.
 
-use std::{convert::Infallible, env, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    env, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use tokio::time::sleep;
 
 use super::{
-    Launch,
+    Launch, Reload,
     launch_file::{self, LaunchFile},
+    signal_named,
 };
 use crate::{
     logs::{Log, LogWriter, last_state},
     model::{EntryId, ProcessId, text::root_cause},
     os::{
         self, Folder,
+        cgroup::Cgroup,
         launch::Program,
+        limits::{self, Enforcer},
         process::{Process, Reach, Stop, Stopped},
     },
     runtime::{Exit, Instance},
@@ -30,6 +39,7 @@ const DISK_ERRORS: [&str; 4] =
 
 pub struct ProcessInstance {
     process: Process,
+    enforcer: Enforcer,
     output: Arc<Output>,
 }
 
@@ -43,8 +53,18 @@ struct Output {
     folders: [PathBuf; 3],
 }
 
-fn end_of(log: &Log) -> u64 {
-    log.extent().map_or(0, |extent| extent.end)
+pub fn end_of(log: &Path) -> u64 {
+    Log::at(log).extent().map_or(0, |extent| extent.end)
+}
+
+/// Returns the end of what was written to a log after `start`, without a line that is cut, which
+/// could be cut in the middle of a secret.
+pub fn output_since(writer: &LogWriter, log: &Path, start: u64) -> Option<String> {
+    writer.flush();
+    let end = end_of(log);
+    let (from, output) = Log::at(log).read(start.max(end.saturating_sub(LAST_OUTPUT)), end).ok()?;
+    let lines = output.split(|&byte| byte == b'\n').skip(usize::from(from > start));
+    Some(lines.map(|line| String::from_utf8_lossy(last_state(line))).collect::<Vec<_>>().join("\n"))
 }
 
 impl ProcessInstance {
@@ -54,20 +74,20 @@ impl ProcessInstance {
         writer: Arc<LogWriter>,
         id: &EntryId,
         program: &Program,
-    ) -> impl FnOnce(Process) -> Box<dyn Instance> + use<> {
+    ) -> impl FnOnce(Process, Enforcer) -> Box<dyn Instance> + use<> {
         let temporary = program.env.get("TMPDIR").map_or_else(env::temp_dir, PathBuf::from);
         let output = Arc::new(Output {
             folder: folder.clone(),
             id: id.clone(),
             writer,
-            start: end_of(&Log::at(&folder.log(&id.address))),
+            start: end_of(&folder.log(&id.address)),
             folders: [
                 os::paths::tidy(&folder.root().join(&program.dir)),
                 folder.state(),
                 temporary,
             ],
         });
-        |process| Box::new(Self { process, output })
+        |process, enforcer| Box::new(Self { process, enforcer, output })
     }
 }
 
@@ -80,16 +100,20 @@ impl Instance for ProcessInstance {
     async fn exited(&self) {
         tokio::select! {
             () = self.process.ended() => {}
+            never = self.enforcer.watch() => match never {},
             never = self.output.replace_dead_writers() => match never {},
         }
     }
 
     async fn reap(self: Box<Self>) -> Exit {
-        let Self { process, output: own } = *self;
+        let Self { process, enforcer, output: own } = *self;
         let mut reason = process.stop(Reach::Tree, Stop::KILL).await.exit;
+        reason = enforcer.exceeded().map_or(reason, limits::out_of_memory);
+        remove_cgroup(enforcer.cgroup()).await;
         let is_clean = reason == os::exit::describe(std::process::ExitStatus::default());
         os::blocking(move || {
-            let output = own.last_lines().unwrap_or_default();
+            let output = output_since(&own.writer, &own.folder.log(&own.id.address), own.start)
+                .unwrap_or_default();
             reason.extend(own.full_disk(&output).map(|it| format!("; {it}")));
             Exit { reason, output, is_clean }
         })
@@ -97,10 +121,35 @@ impl Instance for ProcessInstance {
     }
 
     async fn stop(self: Box<Self>, launch: &Launch) -> Stopped {
-        tokio::select! {
+        let stopped = tokio::select! {
             stopped = launch.stop(self.process) => stopped,
             never = self.output.replace_dead_writers() => match never {},
+        };
+        remove_cgroup(self.enforcer.cgroup()).await;
+        stopped
+    }
+
+    async fn reload(&self, reload: &Reload) -> bool {
+        let Output { folder, id, .. } = &*self.output;
+        let is_due = |file: &LaunchFile| {
+            file.launch.reload.as_ref().is_none_or(|it| it.token != reload.token)
+        };
+        if !launch_file::read(folder, id).as_ref().is_some_and(is_due) {
+            return false;
         }
+        self.process.signal_program(signal_named(&reload.signal)).await;
+        // If the agent dies here, the next one sends the signal again, which does less harm than none.
+        if let Some(mut file) = launch_file::read(folder, id) {
+            file.launch.reload = Some(reload.clone());
+            let _ = launch_file::write(folder, id, &file);
+        }
+        true
+    }
+}
+
+pub async fn remove_cgroup(cgroup: Option<&Cgroup>) {
+    if let Some(cgroup) = cgroup {
+        cgroup.remove().await;
     }
 }
 
@@ -121,6 +170,10 @@ impl Output {
             });
             match replaced.await {
                 Ok(replaced) => {
+                    // A reload may have changed the file meanwhile.
+                    let now = launch_file::read(&self.folder, &self.id)
+                        .unwrap_or_else(|| replaced.clone());
+                    let replaced = LaunchFile { output: replaced.output, ..now };
                     let _ = launch_file::write(&self.folder, &self.id, &replaced);
                     current = Some(replaced);
                 }
@@ -132,22 +185,6 @@ impl Output {
             sleep(WRITER_PAUSE).await;
         }
         std::future::pending().await
-    }
-
-    /// Returns the end of what this run wrote, without a line that is cut, which could be cut in the
-    /// middle of a secret.
-    fn last_lines(&self) -> Option<String> {
-        self.writer.flush();
-        let log = Log::at(&self.folder.log(&self.id.address));
-        let end = end_of(&log);
-        let (from, output) = log.read(self.start.max(end.saturating_sub(LAST_OUTPUT)), end).ok()?;
-        let lines = output.split(|&byte| byte == b'\n').skip(usize::from(from > self.start));
-        Some(
-            lines
-                .map(|line| String::from_utf8_lossy(last_state(line)))
-                .collect::<Vec<_>>()
-                .join("\n"),
-        )
     }
 
     /// Returns a message if a disk is or was full. The output is searched too: the full disk may be

@@ -11,7 +11,7 @@ use super::Launch;
 use crate::{
     logs::Output,
     model::{Address, EntryId, ProcessId},
-    os::{Folder, files},
+    os::{Folder, cgroup::Cgroup, files},
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,6 +30,8 @@ pub struct LaunchFile {
     /// The targets of the symlinks in the process's folder and command when it was started.
     #[serde(default)]
     pub release: Vec<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cgroup: Option<Cgroup>,
 }
 
 fn path(folder: &Folder, id: &EntryId) -> PathBuf {

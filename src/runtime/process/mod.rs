@@ -5,6 +5,7 @@ mod env_file;
 mod http_check;
 mod instance;
 pub mod launch_file;
+mod pre_start;
 mod probe;
 mod runtime;
 
@@ -20,7 +21,7 @@ pub use self::{
 };
 use super::command::{self, SHELL};
 use crate::{
-    model::{EntryId, Fields, Observation, ProcessId, fields, quoting::Syntax, secret_ref},
+    model::{EntryId, Fields, Hash, Observation, ProcessId, fields, quoting::Syntax, secret_ref},
     os::{
         self, Folder,
         launch::Program,
@@ -30,6 +31,7 @@ use crate::{
 };
 
 pub const SIGNALS: &[&str] = &["TERM", "INT", "QUIT", "HUP", "USR1", "USR2", "KILL"];
+pub const RELOAD_SIGNALS: &[&str] = &["HUP", "USR1", "USR2", "WINCH", "INT", "QUIT", "TERM"];
 
 /// The default stop signal and timeout, on both machines and clusters.
 pub const STOP_SIGNAL: &str = "TERM";
@@ -49,6 +51,37 @@ pub struct Launch {
     pub env_file: Option<EnvFile>,
     /// The log's size limit in bytes.
     pub log_limit: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pre_start: Option<PreStart>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reload: Option<Reload>,
+}
+
+/// A command that runs before each start, with the program's folder, variables and user.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PreStart {
+    pub argv: Vec<String>,
+    pub timeout: Duration,
+}
+
+/// A process gets `signal` whenever `token` changes while it runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reload {
+    pub signal: String,
+    pub token: Hash,
+}
+
+fn signal_named(name: &str) -> Signal {
+    match name {
+        "INT" => Signal::INT,
+        "QUIT" => Signal::QUIT,
+        "HUP" => Signal::HUP,
+        "USR1" => Signal::USR1,
+        "USR2" => Signal::USR2,
+        "WINCH" => Signal::WINCH,
+        "KILL" => Signal::KILL,
+        _ => Signal::TERM,
+    }
 }
 
 impl Launch {
@@ -64,6 +97,18 @@ impl Launch {
             add_variables(file.content(folder)?.variables, &mut launch.program);
         }
         Ok(launch)
+    }
+
+    /// Returns the launch with its `env_file` fixed to one version. `last` identifies the variables
+    /// that it was last started with. If the store has no digest, as on a host, those count as the
+    /// applied ones.
+    fn pinned(&self, folder: &Folder, last: Option<String>) -> Result<Self, String> {
+        let mut pinned = self.clone();
+        if let Some(file) = &mut pinned.env_file {
+            file.digest = file.digest.take().or(last);
+            file.digest = Some(file.content(folder)?.digest);
+        }
+        Ok(pinned)
     }
 
     /// Keeps this launch's secrets out of the arguments of `program`, which is derived from it.
@@ -84,6 +129,9 @@ impl Launch {
             Some(match field {
                 "program.argv.2" if is_shell(&self.program.argv) => Syntax::Shell,
                 "probe.check.command.2" if checks_in_shell => Syntax::Shell,
+                "pre_start.argv.2" if self.pre_start.iter().any(|it| is_shell(&it.argv)) => {
+                    Syntax::Shell
+                }
                 "probe.check.http" => Syntax::Url,
                 _ => Syntax::Plain,
             })
@@ -93,7 +141,11 @@ impl Launch {
 
     fn how_to_stop(&self) -> Stop {
         // A server never exits by itself, so there is no point in waiting for it.
-        Stop { signal: self.signal(), timeout: self.stop_timeout, is_urgent: self.listen.is_some() }
+        Stop {
+            signal: signal_named(&self.stop_signal),
+            timeout: self.stop_timeout,
+            is_urgent: self.listen.is_some(),
+        }
     }
 
     /// Stops the process and all its descendants.
@@ -104,18 +156,6 @@ impl Launch {
     /// Stops the processes left behind by a process that has exited.
     pub async fn stop_leftovers(&self, leader: &ProcessId) {
         os::process::stop_leftovers(leader, Reach::Tree, self.how_to_stop()).await;
-    }
-
-    fn signal(&self) -> Signal {
-        match self.stop_signal.as_str() {
-            "INT" => Signal::INT,
-            "QUIT" => Signal::QUIT,
-            "HUP" => Signal::HUP,
-            "USR1" => Signal::USR1,
-            "USR2" => Signal::USR2,
-            "KILL" => Signal::KILL,
-            _ => Signal::TERM,
-        }
     }
 }
 

@@ -8,16 +8,20 @@ use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
     Launch,
-    instance::ProcessInstance,
+    instance::{ProcessInstance, remove_cgroup},
     launch_file::{self, LaunchFile},
+    pre_start,
     probe::check_health,
 };
 use crate::{
     logs::{LogTrimmer, LogWriter},
     model::{EntryId, ProcessId, text::root_cause},
     os::{
-        self, Folder, current_process,
+        self, Folder,
+        cgroup::{self, Cgroup},
+        current_process,
         launch::{self, Input, Streams},
+        limits::{self, Enforcer},
         process::{Process, Reach},
     },
     runtime::{Instance, Runtime, StartError},
@@ -39,6 +43,8 @@ pub struct ProcessRuntime {
 
 impl ProcessRuntime {
     pub fn new(folder: &Folder) -> Self {
+        // Take over the cgroup before the log writer is started in it.
+        cgroup::tree();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             folder: folder.clone(),
@@ -48,7 +54,11 @@ impl ProcessRuntime {
         }
     }
 
-    fn instance(&self, id: &EntryId, launch: &Launch) -> impl FnOnce(Process) -> Box<dyn Instance> {
+    fn instance(
+        &self,
+        id: &EntryId,
+        launch: &Launch,
+    ) -> impl FnOnce(Process, Enforcer) -> Box<dyn Instance> {
         ProcessInstance::prepare(&self.folder, self.log_writer.clone(), id, &launch.program)
     }
 }
@@ -70,31 +80,33 @@ impl From<io::Error> for StartError {
 }
 
 /// Starts the process once its launch file is written. `env_digest` identifies the variables that
-/// it was last started with. If the store has no digest of its `env_file`, as on a host, those
-/// count as the applied ones.
+/// it was last started with.
 fn spawn(
     (folder, log_writer): (&Folder, &LogWriter),
     (id, launch): (&EntryId, Launch),
     vault: &Vault,
     env_digest: Option<String>,
-) -> io::Result<ProcessId> {
-    let mut pinned = launch.clone();
-    if let Some(file) = &mut pinned.env_file {
-        file.digest = file.digest.take().or(env_digest);
-        file.digest = Some(file.content(folder).map_err(io::Error::other)?.digest);
-    }
+) -> io::Result<(ProcessId, Enforcer)> {
+    let pinned = launch.pinned(folder, env_digest).map_err(io::Error::other)?;
     let mut program = pinned.prepared(folder, vault).map_err(io::Error::other)?.program;
     launch.hide_secrets(&mut program, vault);
     let (home, env_digest) = (folder.fingerprint()?, pinned.env_file.and_then(|it| it.digest));
     let (streams, output) = log_writer.streams(&folder.log(&id.address))?;
     let release = folder.release_of(&launch.program);
+    let mut enforcer = None;
     let record = |process: &ProcessId| {
+        let started = Enforcer::start(&id.address.file_stem(), process, &launch.program.limits)?;
+        let cgroup = enforcer.insert(started).cgroup().cloned();
         let (process, output) = (process.clone(), Some(output));
-        let file = LaunchFile { launch, process, home, output, env_digest, release };
+        let file = LaunchFile { launch, process, home, output, env_digest, release, cgroup };
         launch_file::write(folder, id, &file)
     };
     let streams = Streams { input: Input::Endless, ..streams };
-    Ok(launch::start_with(&program, folder.root(), streams, record)?.1)
+    let started = launch::start_with(&program, folder.root(), streams, record);
+    if started.is_err() {
+        let _ = enforcer.as_ref().and_then(Enforcer::cgroup).map(Cgroup::remove_if_empty);
+    }
+    Ok((started?.1, enforcer.ok_or(io::ErrorKind::NotFound)?))
 }
 
 #[async_trait]
@@ -139,11 +151,27 @@ impl Runtime for ProcessRuntime {
         match Process::find(&file.process)?.filter(|found| os::process::is_alive(&found.id)) {
             // An entry's id can belong to another program only if the store was lost and recreated.
             Some(other) if file.launch.listen != launch.listen => _ = file.launch.stop(other).await,
-            Some(process) => return Ok(Some(self.instance(id, launch)(process))),
+            Some(process) => {
+                let enforcer = Enforcer::resume(&process.id, &launch.program.limits, file.cgroup);
+                return Ok(Some(self.instance(id, launch)(process, enforcer)));
+            }
             None if was_stopping => launch.stop_leftovers(&file.process).await,
             None => os::process::kill_leftovers(&file.process, Reach::Tree).await,
         }
+        remove_cgroup(file.cgroup.as_ref()).await;
         Ok(None)
+    }
+
+    async fn prepare(
+        &self,
+        id: &EntryId,
+        launch: &Launch,
+        vault: &Vault,
+        rereads_env: bool,
+    ) -> Result<(), String> {
+        let last = launch_file::read(&self.folder, id).filter(|_| !rereads_env);
+        let pinned = launch.pinned(&self.folder, last.and_then(|file| file.env_digest))?;
+        pre_start::run((&self.folder, &self.log_writer), (&id.address, &pinned), vault).await
     }
 
     async fn start(
@@ -177,7 +205,8 @@ impl Runtime for ProcessRuntime {
             other @ StartError::PortTaken(..) => other,
         };
         let gone = || StartError::Failed("exited immediately after starting".to_owned());
-        Process::find(&started.await.map_err(masked)?)?.map(instance).ok_or_else(gone)
+        let (process, enforcer) = started.await.map_err(masked)?;
+        Process::find(&process)?.map(|process| instance(process, enforcer)).ok_or_else(gone)
     }
 
     async fn probe(
@@ -186,7 +215,15 @@ impl Runtime for ProcessRuntime {
         process: &ProcessId,
         vault: &Vault,
     ) -> Result<Option<String>, String> {
-        check_health(&self.folder, launch, process, vault).await
+        let warning = check_health(&self.folder, launch, process, vault).await?;
+        // After a reboot, an agent without a cgroup starts the instance all the same.
+        let is_unlimited = launch.program.limits.cpu.is_some() && !cgroup::limits_cpu_of(process);
+        Ok(warning.or_else(|| {
+            is_unlimited.then(|| match cgroup::cpu_refusal() {
+                Some(why) => limits::cpu_refused(&why),
+                None => "it was started without its `cpu` limit; restart it".to_owned(),
+            })
+        }))
     }
 
     fn remove(&self, id: &EntryId) {

@@ -22,7 +22,7 @@ use crate::{
     kinds::{Kinds, placement, service},
     model::{
         Address, Ask, Entry, Fields, Here, InFlight, Phase, Place, Record, Revision, StepReport,
-        StepState, StepStatus, Timestamp,
+        StepState, StepStatus, Timestamp, secret_ref,
     },
     store::{Compare, State, Stored, Txn, keys},
 };
@@ -136,13 +136,19 @@ impl Context<'_> {
     pub fn inputs(&self, record: &Record) -> Result<Fields, Blocker> {
         self.unmet(&record.dependencies).map_or(Ok(()), Err)?;
         let provider = self.kinds.provider(record.address.kind());
+        let mut is_loading = false;
         let checked = resolve::inputs(provider, record, self.state).and_then(|inputs| {
             let vault = self.processes.secrets().vault_for(&inputs);
+            is_loading = self.processes.secrets().is_loading()
+                && !secret_ref::all_in(&inputs).iter().all(|secret| vault.knows(secret));
             if self.place.is_host() {
                 vault.check_matches_applied(&inputs)?;
             }
             revealed_inputs(provider, &vault, &inputs, false).map(|_| inputs)
         });
+        if is_loading {
+            return Err((Phase::Working, "waiting for the secrets".to_owned()));
+        }
         checked.map_err(|cause| (Phase::Failed, cause))
     }
 

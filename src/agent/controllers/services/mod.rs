@@ -4,6 +4,7 @@
 mod autoscalers;
 mod comparisons;
 mod guard;
+mod reloads;
 mod status;
 mod steps;
 mod trials;
@@ -18,6 +19,7 @@ use self::{
     autoscalers::Autoscalers,
     comparisons::Comparisons,
     guard::Guard,
+    reloads::Reloads,
     status::{Outcome, conclude},
     steps::Steps,
     trials::HealthCheckTrials,
@@ -37,9 +39,11 @@ use crate::{
     engine::resolve,
     kinds::{
         placement,
-        service::{self, Halt, Instance, Label, RolloutState, Version},
+        service::{self, Halt, Instance, Label, Restarts, RolloutState, Version},
     },
-    model::{Address, Entry, Fields, Phase, ProcessState, Record, StepStatus, Timestamp, fields},
+    model::{
+        Address, Entry, EntryId, Fields, Phase, ProcessState, Record, StepStatus, Timestamp, fields,
+    },
     rollout::{self, Goal, Move, Slot, Stage, Verdict, VersionChoice},
     runtime::spec::{self, Port, Rollout},
     store::{Stored, Txn},
@@ -118,7 +122,8 @@ fn reconcile(
         Some(_) => desired(cx, trials, &state.records[address], &mut rollout_state),
         None => Err((Phase::Working, "being removed from this host".to_owned())),
     };
-    let wanted = desired.as_ref().ok().map(|(wanted, _)| wanted.clone());
+    let restarted = restart_of_good(placed, &desired, &rollout_state);
+    let wanted = desired.as_ref().ok().map(|(wanted, _)| wanted.clone()).or(restarted.clone());
     drop_obsolete_rollout_state(cx, &placement_entry, &mut rollout_state, wanted.as_ref());
     let mut guard = Guard::stored(cx, address);
     if let (Some(record), Ok((wanted, inputs))) = (record, &desired) {
@@ -126,7 +131,11 @@ fn reconcile(
         guard.share_failure(wanted, &mut placement_entry, &mut rollout_state);
     }
     let target = wanted.as_ref().filter(|_| rollout_state.halted.is_none());
-    let version = target.or(rollout_state.good.as_ref()).filter(|_| placed.is_some()).cloned();
+    let mut version = target.or(rollout_state.good.as_ref()).filter(|_| placed.is_some()).cloned();
+    // `reload` also reaches instances that a failed deploy has left on the good version.
+    if let Some((version, record)) = version.as_mut().zip(record) {
+        version.reloading.reloads = record.extra[spec::RELOADS].as_u64();
+    }
     let indices = match record {
         Some(record) => placement::indices(state, record, &cx.place),
         // Its instances keep running until nothing depends on them.
@@ -167,15 +176,29 @@ fn reconcile(
     if let Some((wanted, halt)) = target.zip(rollout_state.halted.as_ref()) {
         guard.note_halt(cx, wanted, halt);
     }
-    let outcome = Outcome { verdict, desired, first };
+    let reloads = version.as_ref().map(|it| Reloads::of(cx, address, it)).unwrap_or_default();
+    let outcome = Outcome { verdict, desired, restarted, reload: reloads.status, first };
     conclude(cx, (record, &guard), outcome, (&mut placement_entry, &mut rollout_state), out);
     blocker.filter(|_| !out.phase.is_stuck()).into_iter().for_each(|it| out.report(it));
     if let Some(version) = version.filter(|_| out.txn.is_empty()) {
-        update_in_place(cx, address, out, &version);
+        update_in_place(cx, address, out, (&version, &reloads.waiting));
     }
     placement_entry.private = fields::of(&rollout_state);
     cx.save(out, &placement_entry);
     guard.save(cx, address, out);
+}
+
+/// Returns the good version with the record's restart counter, if a restart was requested while
+/// something such as a failed migration holds up the next version.
+fn restart_of_good(
+    record: Option<&Record>,
+    desired: &Result<(Version, Fields), Blocker>,
+    rollout_state: &RolloutState,
+) -> Option<Version> {
+    desired.as_ref().err().filter(|(phase, _)| phase.is_stuck())?;
+    let restarts = Restarts::of(record?);
+    let good = rollout_state.good.as_ref().filter(|good| good.restarts != restarts)?;
+    Some(Version { restarts, ..good.clone() })
 }
 
 /// Drops the rollout state that the `wanted` version makes obsolete.
@@ -412,9 +435,14 @@ fn observe(
     })
 }
 
-/// Applies changes that need no restart: health checks, stop settings, and a new automatic port if
-/// the old one is taken, as can happen after a reboot.
-fn update_in_place(cx: &mut Context, address: &Address, out: &mut Reconciled, version: &Version) {
+/// Applies changes that need no restart: health checks, stop settings, a reload for those that are
+/// not `waiting`, and a new automatic port if the old one is taken, as can happen after a reboot.
+fn update_in_place(
+    cx: &mut Context,
+    address: &Address,
+    out: &mut Reconciled,
+    (version, waiting): (&Version, &BTreeSet<EntryId>),
+) {
     let state = cx.state;
     for entry in cx.instances(address).filter(|it| !state.claims.contains_key(&it.address)) {
         let Some((supervised, index)) = cx.processes.get(entry).zip(entry.address.index()) else {
@@ -425,6 +453,9 @@ fn update_in_place(cx: &mut Context, address: &Address, out: &mut Reconciled, ve
             continue;
         };
         let mut new = Instance { version: version.at(index), port: old.port };
+        if waiting.contains(&entry.id()) {
+            new.version.reloading.clone_from(&old.version.reloading);
+        }
         let mut differs = new != *old;
         if version.fixed.port == Some(Port::Auto)
             && supervised.supervisor.report().port_taken == old.port

@@ -14,13 +14,17 @@ pub struct Outcome {
     pub verdict: Verdict,
     /// The wanted version and the inputs that it comes from, or why they are not known.
     pub desired: Result<(Version, Fields), Blocker>,
+    /// The good version with a newer restart counter, if that is rolled out instead.
+    pub restarted: Option<Version>,
+    /// Set while a reload is not over.
+    pub reload: Option<Blocker>,
     pub first: Option<rollout::Instance>,
 }
 
 pub fn conclude(
     cx: &Context,
     (record, guard): (&Record, &Guard),
-    Outcome { verdict, desired, first }: Outcome,
+    Outcome { verdict, desired, restarted, reload, first }: Outcome,
     (placement_entry, rollout_state): (&mut Entry, &mut RolloutState),
     out: &mut Reconciled,
 ) {
@@ -28,6 +32,17 @@ pub fn conclude(
     if let Some(status) = guard.canary_status(cx, record).filter(|_| out.at_count) {
         out.is_waiting_long = out.active.is_empty();
         return out.report(status);
+    }
+    if let Some(reload) =
+        reload.filter(|(phase, _)| verdict == Verdict::Steady || *phase == Phase::Failed)
+    {
+        return out.report(reload);
+    }
+    if let Some(restarted) = restarted.filter(|_| verdict == Verdict::Steady) {
+        if let Some(halt) = &rollout_state.halted {
+            return out.report((Phase::Failed, format!("the restart failed: {}", halt.reason)));
+        }
+        (rollout_state.good, rollout_state.batch) = (Some(restarted), None);
     }
     match (&verdict, desired, &rollout_state.halted) {
         (Verdict::Working, ..) => {}

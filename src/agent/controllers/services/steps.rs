@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use crate::{
     agent::{
         controllers::context::{Blocker, Context, Reconciled},
-        supervisor::KILLED,
+        supervisor::{KILLED, supervise::IN_PRE_START},
     },
     kinds::service::{Batch, Halt, Instance, RolloutState, Version},
     model::{
@@ -178,7 +178,9 @@ pub fn show(cx: &Context, entry: &Entry, out: &mut Reconciled) {
         (_, ProcessState::Healthy) => {
             (StepState::Running, Some("checking that it stays healthy".to_owned()))
         }
-        _ if report.crashes > 0 => (StepState::Running, report.reason),
+        _ if report.crashes > 0 || report.reason.as_deref() == Some(IN_PRE_START) => {
+            (StepState::Running, report.reason)
+        }
         _ => (StepState::Running, Some("health check".to_owned())),
     };
     out.show(entry, state, note);

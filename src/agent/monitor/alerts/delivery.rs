@@ -18,7 +18,7 @@ use crate::{
 
 /// The error has the secrets masked.
 pub async fn deliver(monitor: &Monitor, entry: &Entry, message: &Message) -> Result<(), String> {
-    let vault = monitor.vault().with_applied_values(&entry.inputs);
+    let vault = monitor.vault_for(&entry.inputs).await;
     let limit = entry.timeout.map_or(alert::TIMEOUT, |span| span.0);
     let mut body = serde_json::to_value(message).map_err(|error| error.to_string())?;
     let send = async {

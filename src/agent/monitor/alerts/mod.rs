@@ -108,7 +108,8 @@ impl Alert {
     }
 
     async fn deliver(&self, entry: &Entry) -> Result<(), String> {
-        let message = self.state.message(&self.stack_name());
+        let message =
+            self.state.message(&self.stack_name(), self.monitor.stack.folder.environment());
         let outcome = delivery::deliver(&self.monitor, entry, &message).await;
         match &outcome {
             Ok(()) => self.record(EventKind::Alert, format!("sent: {}", message.text)),

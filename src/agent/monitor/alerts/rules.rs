@@ -44,6 +44,7 @@ pub struct Message {
     pub text: String,
     state: &'static str,
     stack: String,
+    environment: Option<String>,
     address: Option<Address>,
     since: Option<Timestamp>,
     addresses: Vec<Address>,
@@ -152,7 +153,7 @@ impl AlertState {
     }
 
     /// Returns the message of the delivery in progress.
-    pub fn message(&self, stack: &str) -> Message {
+    pub fn message(&self, stack: &str, environment: Option<&str>) -> Message {
         let (is_resolved, addresses) =
             self.sending.clone().map(|it| (it.is_resolved, it.addresses)).unwrap_or_default();
         let all: Vec<_> = addresses.iter().filter_map(|address| self.firing.get(address)).collect();
@@ -171,12 +172,14 @@ impl AlertState {
             format!("{} problems{}:\n", all.len(), if is_resolved { " are over" } else { "" });
         Message {
             text: format!(
-                "[{stack}] {}{}",
+                "[{stack}{}] {}{}",
+                environment.map(|name| format!(" {name}")).unwrap_or_default(),
                 if all.len() > 1 { &count } else { "" },
-                lines.join("\n")
+                text::with_environment_flag(&lines.join("\n"), environment)
             ),
             state: if is_resolved { "resolved" } else { "firing" },
             stack: stack.to_owned(),
+            environment: environment.map(str::to_owned),
             address: addresses.first().cloned(),
             since: all.first().map(|firing| firing.since),
             addresses,
@@ -228,7 +231,7 @@ mod tests {
             self.incidents.update((0..down).map(cause).collect(), sender.now);
             state.conclude(&sender, None);
             state.observe(&sender, &self.incidents);
-            state.begin(&sender).then(|| state.message("shop"))
+            state.begin(&sender).then(|| state.message("shop", None))
         }
 
         /// Plays 200 seconds, and returns the state and size of each message that was delivered.

@@ -45,7 +45,7 @@ pub fn flaws(kinds: &Kinds, records: &[&Record], entries: &[&Entry]) -> Vec<Flaw
     let mut records: Vec<Record> = records.iter().map(|&record| record.clone()).collect();
     for record in &mut records {
         let Some(kind) = kinds.get(record.address.kind()) else { continue };
-        let checked = kind.check(&record.spec);
+        let checked = kind.check_record(record);
         let problems = checked
             .problems
             .iter()

@@ -9,8 +9,8 @@ use crate::{
     engine::resolve,
     model::{
         Address, Author, Entry, Fields, Generation, Hash, Id, InFlight, OperationEvent, Owner,
-        Place, Record, Revision, Runs, Span, StepStatus, StoredObservation, Timestamp, secret_ref,
-        text::root_cause,
+        Place, Record, Revision, Runs, SecretSource, Span, StepStatus, StoredObservation,
+        Timestamp, secret_ref, task_runs::TaskRuns, text::root_cause,
     },
     ops::{
         query::history::{self, ChangeWithVerdict},
@@ -36,6 +36,8 @@ pub struct Export {
     format: i64,
     pub name: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub environment: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mark: Option<Id>,
     pub records: Vec<Exported>,
     pub resources: Vec<Resource>,
@@ -43,6 +45,9 @@ pub struct Export {
     pub observations: BTreeMap<Address, StoredObservation>,
     #[serde(default)]
     pub secrets: Secrets,
+    /// Without the runs in progress, which an import must not start again.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub task_runs: BTreeMap<Address, TaskRuns>,
     #[serde(default)]
     pub history: Vec<ChangeWithVerdict>,
     #[serde(default)]
@@ -73,6 +78,8 @@ pub struct Secrets {
     pub key: Option<String>,
     /// Each secret's name, with the fingerprints of its last few values.
     pub names: BTreeMap<String, Vec<String>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<SecretSource>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -177,6 +184,13 @@ pub fn ranges() -> Vec<Range> {
     [keys::everything(), keys::under(&history), keys::under(&keys::INDEXES)].concat()
 }
 
+fn finished(all: &TaskRuns) -> TaskRuns {
+    TaskRuns {
+        runs: all.runs.iter().filter(|run| run.end.is_some()).cloned().collect(),
+        ..all.clone()
+    }
+}
+
 impl Export {
     pub fn of(state: &State, items: &[Item]) -> Result<Self> {
         let (history, events) = history::decode(items)?;
@@ -185,6 +199,7 @@ impl Export {
         Ok(Self {
             format: FORMAT,
             name: state.name.clone(),
+            environment: state.environment.clone(),
             mark: state.mark,
             records: records.map(|r| Exported { record: r.value, revision: r.revision }).collect(),
             resources: state.entries.values().map(|entry| Resource::of(state, entry)).collect(),
@@ -193,7 +208,9 @@ impl Export {
                 key_id: state.key_id.clone(),
                 key: None,
                 names: state.used_secrets(),
+                source: state.secret_source.clone(),
             },
+            task_runs: state.task_runs.iter().map(|(at, it)| (at.clone(), finished(it))).collect(),
             history,
             operations: events,
             last_apply: state.last_apply.clone(),

@@ -32,7 +32,7 @@ use crate::{
         },
     },
     os::{
-        self, clock, files,
+        self, Folder, clock, files,
         retry::{RetryPolicy, retry_on_conflict},
     },
     runtime::process::launch_file,
@@ -62,6 +62,7 @@ pub fn checked(kinds: &Kinds, text: &str) -> Result<Export> {
 
 pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
     let stack = run.stack;
+    refuse_if_other_environment(&stack.folder, export)?;
     let backup = stack.folder.backups().join(format!("{}.json", clock::file_stamp()));
     // If the stack is moving in from another store, the export describes what runs here, whatever
     // this store remembers from earlier.
@@ -173,6 +174,17 @@ pub fn refuse_if_other_name(ours: Option<&str>, theirs: Option<&str>) -> Result<
     }
 }
 
+pub fn refuse_if_other_environment(folder: &Folder, export: &Export) -> Result<()> {
+    let (ours, theirs) = (folder.environment(), export.environment.as_deref());
+    if ours == theirs {
+        return Ok(());
+    }
+    let [ours, theirs] = [ours, theirs].map(text::environment);
+    Err(Error::Invalid(format!(
+        "this is the state of {theirs}, and importing it would give its resources to {ours}; if the stack is moving for good, change `environment` in the export"
+    )))
+}
+
 fn refuse_if_busy(state: &State) -> Result<()> {
     let running =
         state.operations.values().filter(|op| op.ending.is_none() && op.verb.takes_steps());
@@ -193,7 +205,7 @@ fn imported_records(kinds: &Kinds, export: &Export) -> BTreeMap<Address, Record>
         *last = change.serial.max(*last);
     }
     let imported = |record: &Record| {
-        let checked = kinds.get(record.address.kind()).map(|kind| kind.check(&record.spec));
+        let checked = kinds.get(record.address.kind()).map(|kind| kind.check_record(record));
         Record {
             dependencies: checked.map_or_else(|| record.dependencies.clone(), |c| c.dependencies()),
             serial: serials.get(&record.address).copied().unwrap_or(0),
@@ -343,6 +355,9 @@ fn write_metadata(txn: &mut Txn, state: &State, export: &Export) {
     if let Some(name) = &export.name {
         txn.put(keys::NAME.to_owned(), name);
     }
+    if let Some(environment) = &export.environment {
+        txn.put(keys::ENVIRONMENT.to_owned(), environment);
+    }
     // A format 1 export is imported as format 1, and the store is then migrated.
     for (key, value) in
         [(keys::KEY_ID, &export.secrets.key_id), (keys::SECRET_KEY, &export.secrets.key)]
@@ -351,6 +366,14 @@ fn write_metadata(txn: &mut Txn, state: &State, export: &Export) {
             Some(value) => txn.put(key.to_owned(), value),
             None => txn.remove(key.to_owned()),
         };
+    }
+    if let Some(source) = &export.secrets.source {
+        txn.put(keys::SECRET_SOURCE.to_owned(), source);
+    }
+    // This store knows better which due times have been run.
+    for (task, runs) in export.task_runs.iter().filter(|(at, _)| !state.task_runs.contains_key(at))
+    {
+        txn.put(keys::task_runs(task), runs);
     }
     if let Some(mark) = export.mark {
         txn.put(keys::MARK.to_owned(), &mark);

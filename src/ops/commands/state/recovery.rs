@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::{
     check::HIGHEST_COUNT,
     document::{Export, export},
-    import::refuse_if_other_name,
+    import::{refuse_if_other_environment, refuse_if_other_name},
 };
 use crate::{
     kinds::Kinds,
@@ -46,6 +46,7 @@ pub async fn open_for_import(source: &Source, saved: &Export) -> Result<(Stack, 
     let declared =
         Manifest::load(folder, &Kinds::new(folder)).ok().and_then(|manifest| manifest.name);
     refuse_if_other_name(declared.as_deref(), saved.name.as_deref())?;
+    refuse_if_other_environment(folder, saved)?;
     let aside = folder.backups().join(format!("{}-damaged", clock::file_stamp()));
     let before = Sqlite::set_aside(&folder.state(), &aside)?;
     Sqlite::start_at(&folder.state(), before.max(reached))?;

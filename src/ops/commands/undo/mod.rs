@@ -157,6 +157,7 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<PreparedRollback> {
     }
     let kinds = &run.stack.kinds;
     let mut staged = Staged::new(kinds, (&state, state.revision), changes, &run.author());
+    edit::refuse(staged.problems.clone())?;
     staged.fill_in_restored(run.store(), &state).await?;
     // Include all affected records, so that this rollback finishes an interrupted one.
     let touched = reversals.keys().map(|&address| address.clone()).collect();
@@ -169,7 +170,7 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<PreparedRollback> {
     }
     for record in state.records.values() {
         if let Some(kind) = kinds.get(record.address.kind()) {
-            checked.entry(record.address.clone()).or_insert_with(|| kind.check(&record.spec));
+            checked.entry(record.address.clone()).or_insert_with(|| kind.check_record(record));
         }
     }
     edit::refuse(relations::check(kinds, &checked))

@@ -23,6 +23,8 @@ use crate::{
 #[derive(Debug, Serialize)]
 pub struct Status {
     pub name: Option<String>,
+    /// `None` for the default environment.
+    pub environment: Option<String>,
     pub verdict: Verdict,
     /// The time that it describes, if that is in the past.
     #[serde(skip_serializing_if = "Option::is_none")]

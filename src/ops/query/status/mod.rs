@@ -187,6 +187,7 @@ impl Status {
         let tasks = roots_of(state, task::KIND);
         let mut status = Self {
             name: state.name.clone(),
+            environment: stack.folder.environment().map(str::to_owned),
             at: found.at,
             store: stack.location.name(),
             is_shared: stack.location.is_shared(),
@@ -196,7 +197,12 @@ impl Status {
             last_rollback: history::rollback_in_effect(state),
             vars: variables(state),
             services: services.map(|at| service_status(stack, state, at, &found)).collect(),
-            tasks: tasks.iter().map(|at| TaskStatus::of(&stack.kinds, state, at)).collect(),
+            tasks: tasks
+                .iter()
+                .map(|at| {
+                    TaskStatus::of(&stack.kinds, state, at, found.at.unwrap_or_else(clock::now))
+                })
+                .collect(),
             routes: state
                 .records_of(route::KIND)
                 .map(|it| route_status(&it.address, &found))

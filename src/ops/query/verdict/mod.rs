@@ -60,6 +60,10 @@ pub fn causes(kinds: &Kinds, state: &State, report: &Report, now: Timestamp) -> 
                 Cause::new(address, Level::Warning, format!("{name} failed: {}", first_line(&why)))
                     .with_remedy(format!("logs of {name}"), format!("logs {address}")),
             ),
+            Condition::Unhealthy(why) if address.kind() == task::KIND => Some(
+                Cause::new(address, Level::Warning, format!("{name}: {why}"))
+                    .with_remedy(format!("logs of {name}"), format!("logs {address}")),
+            ),
             _ => None,
         });
     }
