@@ -62,7 +62,7 @@ pub async fn perform(stack: &Stack, request: &Request, options: &Options) -> Res
         ));
         output::json(&event);
     } else {
-        print_summary(stack, request, &summary);
+        print_summary(request, &summary);
     }
     Ok(exit)
 }
@@ -208,7 +208,7 @@ impl Operator for Terminal {
     }
 }
 
-fn print_summary(stack: &Stack, request: &Request, summary: &Summary) {
+fn print_summary(request: &Request, summary: &Summary) {
     for (target, share) in summary.targets.iter().filter_map(|it| Some((it, it.share.as_ref()?))) {
         let sign = match share.severity {
             Severity::Good => '✓',

@@ -70,7 +70,9 @@ impl Options {
 
     pub fn folder(&self) -> Result<Folder> {
         let (start, name) = (self.folder.as_deref().unwrap_or(".".as_ref()), self.environment()?);
-        name.iter().for_each(|name| output::set_environment(name));
+        if let Some(name) = &name {
+            output::set_environment(name);
+        }
         let folder = match self.folder {
             Some(_) => Folder::at(start).map(|it| it.in_environment(name.as_deref())),
             None => Folder::discover(name.as_deref()),

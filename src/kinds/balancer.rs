@@ -153,12 +153,12 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
             "file: the line written when the pool has no members.",
             Shape::text(file::check_one_line),
         ).literal(),
-        optional("check", "file: a command that validates the new file.", Shape::Command),
+        optional("check", "file: a command that validates the new file.", Shape::Command).literal(),
         optional(
             "reload",
             "file: a command that makes the server reload the file.",
             Shape::Command,
-        ),
+        ).literal(),
         optional(
             "drain_wait",
             "How long to wait for requests to finish if the balancer cannot report draining.",
@@ -210,7 +210,7 @@ pub fn rules(spec: &Fields) -> Vec<Problem> {
                 ));
             }
             template::is_template(&fields::show(value))
-                .then(|| Problem::at(field, "balancer fields cannot contain ${{ }} references"))
+                .then(|| Problem::at(field, "can use variables, but no outputs or secrets"))
         });
     missing.chain(given).collect()
 }

@@ -54,7 +54,20 @@ impl Manifest {
     }
 
     pub fn load(folder: &Folder, kinds: &Kinds) -> Result<Self, ManifestErrors> {
-        parse::layered(&files::read(folder, files::names(folder)?)?, folder, kinds)
+        let files = files::read(folder, files::names(folder)?)?;
+        parse::layered(&files, folder, kinds).map_err(|mut errors| {
+            // The manifest may be only a base for its environments.
+            let others = folder.other_environments();
+            let names: Vec<_> = others.iter().filter_map(Folder::environment).collect();
+            if folder.environment().is_none() && !names.is_empty() && !folder.state().exists() {
+                let advice = format!(
+                    "was read alone; to add an environment's file, pass -e with one of: {}",
+                    names.join(", ")
+                );
+                errors.0.push(ManifestError::whole_file(advice));
+            }
+            errors
+        })
     }
 
     /// Turns a problem that was found after parsing into an error.

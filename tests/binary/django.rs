@@ -137,7 +137,7 @@ fn alone_the_example_survives_a_deploy_a_rollback_a_restore_and_a_reboot() {
     });
     production.order();
     assert_eq!([staging.summary(), production.summary()], [summary("1", 0), summary("2", 2)]);
-    production.run("status --check").exits(0).says("next run");
+    production.run("status --check").exits(0).says("scheduled");
     production.run("plan --check").exits(0);
 
     staging.run("destroy --yes").exits(0);

@@ -109,10 +109,10 @@ fn the_console_and_its_questions_name_the_environment() {
     let project = two_environments("");
     project.run("-e staging apply --yes").exits(0);
     let mut console = Terminal::open(&project, &["-e", "staging"], &[]);
-    assert!(console.shows(&["web", "1/1"]).lines().take(2).any(|it| it.contains("staging")));
+    console.shows(&["web", "1/1"]);
+    console.shows(&["trueup", "staging", "agent up"]);
     console.press(":stop web\r");
-    let screen = console.shows(&["Stop service.web?"]);
-    assert!(screen.lines().any(|it| it.contains("Stop service.web?") && it.contains("staging")));
+    console.shows(&["[staging] Stop"]);
     project.run("-e staging unit").exits(0).says("agent --take-over -e staging");
 }
 

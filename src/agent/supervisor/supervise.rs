@@ -182,7 +182,9 @@ async fn monitor(
         shared.update(|report| report.state = state);
         return End::Exited(exit);
     }
-    failure_reason.iter().for_each(|cause| reloader.note_exit(cause));
+    if let Some(cause) = &failure_reason {
+        reloader.note_exit(cause);
+    }
     let launch = directive.borrow().launch.clone();
     let Stopped { exit, timed_out } = instance.stop(&launch).await;
     if timed_out {

@@ -17,7 +17,7 @@ impl Console {
         let next = schedule::describe(&record.spec)
             .map(|it| plain(format!("Its schedule, {it}, stays as it is.")));
         let command = fields::show(&record.spec["command"]);
-        let lines = command.lines().take(5).map(plain).chain(next).collect();
+        let lines = command.lines().map(plain).chain(next).collect();
         let request = Request::Run { name: task.to_string(), cancel: false };
         self.ask("Run", format!("Run {task} now?"), lines, Then::Perform(vec![request]))
     }
