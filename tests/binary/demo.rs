@@ -104,7 +104,7 @@ fn an_operator_scales_refreshes_and_reconciles_a_real_stack() {
     assert!(http::get(ports[0], "/").unwrap().body.starts_with("by hand"));
     demo.console.press("y");
     demo.console.shows(&["reconcile:", "1 created, 1 updated, 4 targets in sync"]);
-    demo.console.shows(&["309 in sync"]);
+    demo.console.shows(&["310 in sync"]);
     assert!(http::get(ports[1], "/").unwrap().body.starts_with("Hello from the trueup demo"));
     assert_eq!(http::get(ports[1], "/widgets/002").unwrap().status(), 200);
 

@@ -293,8 +293,11 @@ impl Console {
         self.rewind.is_some() || self.store.records_of(service::KIND).next().is_some()
     }
 
+    /// Returns the variables, starting with those that name a release.
     pub fn vars(&self) -> impl Iterator<Item = (&Address, &str)> {
-        self.store.records_of(var::KIND).map(|it| (&it.value.address, var::value(&it.value.spec)))
+        let mut all: Vec<_> = self.store.records_of(var::KIND).map(|it| &it.value).collect();
+        all.sort_by_key(|it| !service::NAMING_VARS.contains(&it.address.name()));
+        all.into_iter().map(|it| (&it.address, var::value(&it.spec)))
     }
 
     /// Returns the instance at `address`, or the first instance if `address` is a service.

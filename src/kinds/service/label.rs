@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// A variable with one of these names is taken to name the version.
-const NAMING_VARS: [&str; 3] = ["release", "version", "tag"];
+pub const NAMING_VARS: [&str; 3] = ["release", "version", "tag"];
 const MAX_VALUE_CHARS: usize = 40;
 
 /// It is stored with each instance, because the record tells only which version is wanted. It is no

@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 pub use self::{
-    label::Label,
+    label::{Label, NAMING_VARS},
     rollout_state::{Batch, Halt, RejectedCheck, RolloutState},
     spec::MAX_INSTANCES,
     version::{Instance, Restarts, Version},

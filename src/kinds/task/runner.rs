@@ -8,7 +8,7 @@ use std::{
     collections::BTreeSet,
     fs,
     io::{self, Read},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -66,6 +66,22 @@ pub fn remove_all(folder: &Folder, task: &Address) {
     let _ = fs::remove_dir_all(folder_of(folder, task));
 }
 
+/// Stops every run in this folder, and waits for that.
+pub async fn stop_all(folder: &Folder) {
+    let inside = |path| fs::read_dir(path).into_iter().flatten().flatten().map(|it| it.path());
+    for path in inside(folder.run().join("tasks")).flat_map(inside) {
+        if let Some(runner) = runner_in(folder, &path).and_then(|it| Process::find(&it).ok()?) {
+            runner.signal(Signal::TERM);
+            runner.reap().await;
+        }
+    }
+}
+
+fn runner_in(folder: &Folder, path: &Path) -> Option<ProcessId> {
+    let started: Started = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+    (folder.fingerprint().ok()? == started.home).then_some(started.runner)
+}
+
 fn result_path(folder: &Folder, task: &Address, name: &str) -> PathBuf {
     folder_of(folder, task).join(format!("{name}.result"))
 }
@@ -85,8 +101,7 @@ impl RunFiles {
     }
 
     fn runner(&self) -> Option<ProcessId> {
-        let started: Started = serde_json::from_slice(&fs::read(self.path()).ok()?).ok()?;
-        (self.folder.fingerprint().ok()? == started.home).then_some(started.runner)
+        runner_in(&self.folder, &self.path())
     }
 
     pub fn has_ended(&self) -> bool {
@@ -153,7 +168,7 @@ impl RunFiles {
     }
 }
 
-fn save(path: &std::path::Path, value: &impl Serialize) -> io::Result<()> {
+fn save(path: &Path, value: &impl Serialize) -> io::Result<()> {
     files::write_durably(path, &serde_json::to_vec(value)?, Some(0o600))
 }
 
