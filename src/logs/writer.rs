@@ -81,8 +81,8 @@ impl LogWriter {
         let (ours, theirs) = channel::pair()?;
         let input = Input::Text(serde_json::to_string(&self.secrets)?);
         let streams = Streams { input, stdout: theirs, ..Streams::silent()? };
-        let program = Program::trueup(&["log-writer"]);
-        let (child, id) = launch::start_with(&program, &self.folder.state(), streams, |_| Ok(()))?;
+        let program = Program { dir: self.folder.state(), ..Program::trueup(&["log-writer"]) };
+        let (child, id) = launch::start_with(&program, &self.folder, streams, |_| Ok(()))?;
         std::thread::Builder::new().spawn(move || child.wait())?;
         Ok((ours, id))
     }

@@ -89,6 +89,9 @@ impl<'d> Declarations<'d> {
                         );
                     } else if part.children().is_none() {
                         reader.note(part.at, &subject, "must be a table");
+                    } else if let Some(why) = declared_before(self.defaults.get(kind), part, reader)
+                    {
+                        reader.note(part.at, &subject, &why);
                     } else {
                         self.defaults.entry(kind).or_default().push(part);
                     }
@@ -118,14 +121,7 @@ impl<'d> Declarations<'d> {
         let layer = reader.layer(part.at);
         let mut add = || {
             let address = Address::new(kind, name).map_err(|error| error.to_string())?;
-            let earlier = self.records.get(&address).and_then(|parts| parts.last());
-            if let Some(Part { at, .. }) = earlier.filter(|it| reader.layer(it.at) == layer) {
-                return Err(format!(
-                    "is already declared at {}:{}",
-                    reader.path(*at),
-                    reader.line(*at)
-                ));
-            }
+            declared_before(self.records.get(&address), part, reader).map_or(Ok(()), Err)?;
             if kind == var::KIND || part.children().is_some() {
                 self.records.entry(address).or_default().push(part);
             } else if layer == Layer::Environment && is_false(part) {
@@ -141,6 +137,12 @@ impl<'d> Declarations<'d> {
             reader.note(part.at, &format!("{section}.{name}"), &why);
         }
     }
+}
+
+/// Returns an error if one of the `earlier` parts is in the same layer.
+fn declared_before(earlier: Option<&Vec<Part>>, part: Part, reader: &Reader) -> Option<String> {
+    let at = earlier?.last().filter(|it| reader.layer(it.at) == reader.layer(part.at))?.at;
+    Some(format!("is already declared at {}:{}", reader.path(at), reader.line(at)))
 }
 
 fn is_false(part: Part) -> bool {

@@ -1,6 +1,6 @@
 //! Turns a manifest's files into validated specs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
@@ -9,7 +9,8 @@ use super::{
     declarations::{DEFAULTS, Declarations, VARS},
     files::{File, Layer},
     reader::{Part, Position, Reader, locate},
-    relations, secrets, values,
+    relations::{self, MAX_HINTS},
+    secrets, values,
 };
 use crate::{
     kinds::{Checked, Kind, Kinds, metrics, substitution, var},
@@ -19,7 +20,7 @@ use crate::{
         place::{HOST, ON},
         text::{nearest, root_cause, suggestion},
     },
-    os::{DOTENV, Folder, text_file},
+    os::{Folder, text_file},
     schema::{Checker, Problem},
 };
 
@@ -100,6 +101,12 @@ pub fn layered(files: &[File], folder: &Folder, kinds: &Kinds) -> Result<Manifes
         if problem.path == ["content"] && locate(parts(&address), &[SOURCE.to_owned()]).1 {
             problem = Problem::at(SOURCE, format!("in that file, {}", problem.message));
         }
+        let vars =
+            substitution::mentions(&specs[&address].templates).filter(|it| it.path == problem.path);
+        for &Part { at, .. } in vars.filter_map(|it| declared.records.get(&it.address)?.last()) {
+            problem.message =
+                format!("{}; see {}:{}", problem.message, reader.path(at), reader.line(at));
+        }
         // After a syntax error, something that seems missing may just have failed to parse.
         let (at, present) = locate(parts(&address), &problem.path);
         if unreadable.is_empty()
@@ -110,6 +117,7 @@ pub fn layered(files: &[File], folder: &Folder, kinds: &Kinds) -> Result<Manifes
             reader.note(at, &problem.subject(&address), &problem.message);
         }
     }
+    note_misspelt_vars(&declared, &specs, &mut reader);
     if reader.mistakes.is_empty() && specs.keys().all(|it| it.kind() == var::KIND) {
         let message = "declares nothing; to remove everything, use `trueup destroy`".to_owned();
         reader.mistakes.push(ManifestError::whole_file(message));
@@ -201,9 +209,6 @@ impl<'a> Builder<'a> {
                 let (at, _) = locate([part], &[UNSET.to_owned()]);
                 self.reader.note(at, &format!("{subject}.{UNSET}"), &why);
             }
-            if self.reader.layer(part.at) == Layer::Base {
-                self.use_own_dotenv(&mut own);
-            }
             if given.is_empty() {
                 given = own;
             } else {
@@ -211,21 +216,6 @@ impl<'a> Builder<'a> {
             }
         }
         Some(given)
-    }
-
-    /// Makes `env_file = ".env"` mean the environment's own file, so that it does not get the
-    /// secrets of the default environment.
-    fn use_own_dotenv(&self, given: &mut Fields) {
-        let paths = match self.folder.environment().and_then(|_| given.get_mut("env_file")) {
-            Some(Value::Array(paths)) => &mut paths[..],
-            Some(path) => std::slice::from_mut(path),
-            None => return,
-        };
-        for path in
-            paths.iter_mut().filter(|it| fields::show(it).trim_start_matches("./") == DOTENV)
-        {
-            *path = self.folder.dotenv_name().into();
-        }
     }
 
     /// Merges a kind's defaults, and reports the fields that are wrong whichever record gets them.
@@ -303,6 +293,31 @@ impl<'a> Builder<'a> {
         self.inlined += read.as_ref().map_or(0, |text| text.len() as u64);
         given.or_insert("content", read.clone().unwrap_or_default().into());
         read.err().map(|message| Problem::at(&key, message))
+    }
+}
+
+/// Reports a variable that only the environment has and nothing uses, if its name is close to that
+/// of another. The other one would silently keep the manifest's value.
+fn note_misspelt_vars(
+    declared: &Declarations,
+    specs: &BTreeMap<Address, Checked>,
+    reader: &mut Reader,
+) {
+    let vars = declared.records.iter().filter(|(address, _)| address.kind() == var::KIND);
+    let (own, inherited): (Vec<_>, Vec<_>) =
+        vars.partition(|(_, parts)| reader.layer(parts[0].at) == Layer::Environment);
+    if own.is_empty() {
+        return;
+    }
+    let used: BTreeSet<_> =
+        specs.values().flat_map(|it| &it.mentions).map(|it| &it.address).collect();
+    for (address, parts) in
+        own.into_iter().filter(|(address, _)| !used.contains(address)).take(MAX_HINTS)
+    {
+        if let Some(meant) = nearest(address.name(), inherited.iter().map(|(it, _)| it.name())) {
+            let subject = format!("{VARS}.{}", address.name());
+            reader.note(parts[0].at, &subject, &format!("is not used; did you mean `{meant}`?"));
+        }
     }
 }
 

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The limit on "did you mean" hints, each of which compares a name with all the others.
-const MAX_HINTS: usize = 20;
+pub(super) const MAX_HINTS: usize = 20;
 
 /// Returns the problems between records. `specs` must include every record that any of them
 /// references.

@@ -12,8 +12,8 @@ use super::{
     values,
 };
 use crate::{
-    model::{Fields, SecretSource, fields, template},
-    os::{ENVIRONMENT_VARIABLE, Folder},
+    model::{Fields, SecretSource, fields, template, text},
+    os::{ENVIRONMENT_VARIABLE, Folder, paths},
     runtime::command::CommandLine,
     schema::{Checker, Problem, Schema, Shape, non_empty, optional},
     secrets::encrypted,
@@ -63,8 +63,22 @@ impl Settings {
         reader.finish(settings)
     }
 
+    /// Refuses a named environment's file if it is also that of another environment.
+    pub fn check_own(&self, folder: &Folder) -> Result<(), String> {
+        let (Self::File { file, .. }, Some(overlay)) = (self, folder.overlay_name()) else {
+            return Ok(());
+        };
+        let whole = |file: &str| paths::resolve_links(&paths::tidy(&folder.root().join(file)));
+        let has_it = |other: &Folder| matches!(Self::load(other), Ok(Some(Self::File { file: theirs, .. })) if whole(&theirs) == whole(file));
+        folder.other_environments().into_iter().find(has_it).map_or(Ok(()), |other| {
+            let owner = text::environment(other.environment());
+            Err(format!("{file} has the secrets of {owner}; name another file in {overlay}"))
+        })
+    }
+
     /// Returns what an apply stores, so that every machine can get the secrets without the manifest.
     pub fn source(&self, folder: &Folder) -> Result<SecretSource, String> {
+        self.check_own(folder)?;
         Ok(match self {
             Self::File { file, .. } => {
                 SecretSource::File { name: file.clone(), encrypted: encrypted::read(folder, file)? }

@@ -68,7 +68,7 @@ fn path_of(pid: &str) -> Option<PathBuf> {
 pub fn limits_cpu_of(process: &ProcessId) -> bool {
     let is_limited = |path: &Path| {
         path.file_name().is_some_and(|name| mark_in(&name.to_string_lossy()).is_some())
-            && read(path, "cpu.max").starts_with(|c: char| c.is_ascii_digit())
+            && Cgroup(path.to_owned()).has_limit("cpu.max")
     };
     // A process that has just exited is no cause for a warning.
     path_of(&process.pid.to_string())
@@ -234,6 +234,11 @@ impl Cgroup {
             "cpu.max",
             &format!("{:.0} {CPU_PERIOD_MICROSECONDS:.0}", cores * CPU_PERIOD_MICROSECONDS),
         )
+    }
+
+    /// Whether a limit is set in this file. [`release`] takes all limits away.
+    pub fn has_limit(&self, file: &str) -> bool {
+        read(&self.0, file).starts_with(|c: char| c.is_ascii_digit())
     }
 
     /// Whether the kernel has killed a process for this cgroup's limit.

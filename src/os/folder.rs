@@ -16,6 +16,8 @@ pub const MANIFEST: &str = "trueup.toml";
 pub const DOTENV: &str = ".env";
 /// The variable that is equivalent to `--env`.
 pub const ENVIRONMENT_VARIABLE: &str = "TRUEUP_ENV";
+/// The file in a named environment's state folder that has its name.
+const ENVIRONMENT: &str = "environment";
 const STATE: &str = ".trueup";
 /// The file that records the state folder's inode and the project folder that contains it.
 const ORIGIN: &str = "origin";
@@ -71,6 +73,10 @@ impl Folder {
         let named = files.filter_map(|file| {
             let name = file.file_name().into_string().ok()?;
             let of_state = name.strip_prefix(STATE).and_then(|it| it.strip_prefix('.'));
+            // A backup such as `.trueup.old` is no environment.
+            let of_state = of_state.filter(|&it| {
+                self.in_environment(Some(it)).recall(ENVIRONMENT).as_deref() == Some(it)
+            });
             of_state.or(environment_of_manifest(&name)).map(|name| Some(name.to_owned()))
         });
         let all: BTreeSet<_> = named.chain([None]).collect();
@@ -129,6 +135,18 @@ impl Folder {
     /// Returns the path of the plain secrets file.
     pub fn dotenv(&self) -> PathBuf {
         self.root.join(self.dotenv_name())
+    }
+
+    /// Returns the file that an `env_file` path means. `.env` stands for the environment's own.
+    pub fn env_file(&self, path: &Path) -> PathBuf {
+        let (whole, default) = (self.root.join(path), self.root.join(DOTENV));
+        let is_default =
+            || paths::resolve_links(&paths::tidy(&whole)) == paths::resolve_links(&default);
+        if self.environment.is_some() && is_default() {
+            self.dotenv_name().into()
+        } else {
+            path.to_owned()
+        }
     }
 
     pub fn state_name(&self) -> String {
@@ -240,6 +258,9 @@ impl Folder {
         if !fs::metadata(&ignore).is_ok_and(|meta| meta.len() > 0) {
             fs::write(ignore, "*\n")?;
             files::sync_folder(self.root())?;
+        }
+        if let Some(name) = self.environment() {
+            let _ = self.remember(ENVIRONMENT, name);
         }
         if self.original().is_none() {
             // Ignore errors: a full disk must not prevent reading the state.

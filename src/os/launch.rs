@@ -76,24 +76,17 @@ impl Program {
         Self::new([SELF].iter().chain(arguments).map(|&word| word.to_owned()).collect())
     }
 
-    /// Makes a trueup program work in the folder's environment.
-    #[must_use]
-    pub fn in_environment_of(mut self, folder: &Folder) -> Self {
-        let variable = |name: &str| (ENVIRONMENT_VARIABLE.to_owned(), name.to_owned());
-        self.env.extend(folder.environment().map(variable));
-        self
-    }
-
     /// Builds an interactive command that runs `name` with this program's folder, variables and
     /// user.
-    pub fn beside(&self, folder: &Path, name: &OsStr) -> Result<Command, String> {
+    pub fn beside(&self, folder: &Folder, name: &OsStr) -> Result<Command, String> {
         let mut command = Command::new(name);
         let kept = INHERITED.iter().chain(&["TERM", "COLORTERM", "SHELL"]);
         command.env_clear().envs(kept.filter_map(|name| Some((name, std::env::var_os(name)?))));
+        command.envs(folder.environment().map(|name| (ENVIRONMENT_VARIABLE, name)));
         if let Some(user) = &self.user {
             Account::find(user)?.apply_to(&mut command);
         }
-        command.envs(&self.env).current_dir(folder.join(&self.dir));
+        command.envs(&self.env).current_dir(folder.root().join(&self.dir));
         Ok(command)
     }
 
@@ -137,7 +130,7 @@ impl Program {
         self.argv.first().map_or("", String::as_str)
     }
 
-    fn image(&self, folder: &Path, streams: Streams) -> io::Result<Image> {
+    fn image(&self, folder: &Folder, streams: Streams) -> io::Result<Image> {
         let Streams { input, stdout, stderr } = streams;
         self.limits.check_open_files().map_err(io::Error::other)?;
         let is_passed_on = |(name, _): &(OsString, OsString)| {
@@ -145,6 +138,9 @@ impl Program {
         };
         let mut env: BTreeMap<_, _> = std::env::vars_os().filter(is_passed_on).collect();
         env.entry(UNBUFFERED.0.into()).or_insert(UNBUFFERED.1.into());
+        // A program that calls trueup must reach its own environment.
+        env.remove(OsStr::new(ENVIRONMENT_VARIABLE));
+        env.extend(folder.environment().map(|name| (ENVIRONMENT_VARIABLE.into(), name.into())));
         let mut user = None;
         if let Some(name) = &self.user {
             let account = Account::find(name).map_err(io::Error::other)?;
@@ -178,7 +174,7 @@ impl Program {
             paths: paths.iter().map(path).collect::<Result<_, _>>()?,
             argv: argv.map(|word| text(&[word.as_bytes()])).collect::<Result<_, _>>()?,
             env: env.collect::<Result<_, _>>()?,
-            dir: path(&folder.join(&self.dir))?,
+            dir: path(&folder.root().join(&self.dir))?,
             streams: [stdin.into(), stdout, stderr],
             user,
             file_limit: current_process::first_file_limit(),
@@ -233,7 +229,7 @@ impl Streams {
 /// It runs only after `record` has succeeded. This blocks for about a millisecond.
 pub fn start(
     program: &Program,
-    folder: &Path,
+    folder: &Folder,
     log: &Path,
     record: impl FnOnce(&ProcessId) -> io::Result<()>,
 ) -> io::Result<(Child, ProcessId)> {
@@ -242,7 +238,7 @@ pub fn start(
 
 pub fn start_with(
     program: &Program,
-    folder: &Path,
+    folder: &Folder,
     streams: Streams,
     record: impl FnOnce(&ProcessId) -> io::Result<()>,
 ) -> io::Result<(Child, ProcessId)> {

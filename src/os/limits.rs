@@ -9,7 +9,10 @@ use std::{
     time::Duration,
 };
 
-use rustix::process::{Resource, geteuid, getrlimit};
+use rustix::{
+    process::{Resource, getrlimit},
+    thread::{CapabilitySet, capabilities},
+};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
@@ -53,17 +56,33 @@ impl ResourceLimits {
     }
 
     pub(super) fn check_open_files(&self) -> Result<(), String> {
-        let hard = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
-        match self.open_files.filter(|&wanted| wanted > hard && !geteuid().is_root()) {
-            Some(wanted) => Err(format!(
-                "open_files is {wanted}, and this user may have {hard}; raise the hard limit, as with LimitNOFILE= in the agent's unit"
-            )),
-            None => Ok(()),
-        }
+        let Some(wanted) = self.open_files else { return Ok(()) };
+        let may_raise =
+            capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::SYS_RESOURCE));
+        let (most, remedy) = if may_raise {
+            let most = fs::read_to_string("/proc/sys/fs/nr_open")
+                .ok()
+                .and_then(|it| it.trim().parse().ok());
+            (most, "raise fs.nr_open with sysctl")
+        } else {
+            (
+                getrlimit(Resource::Nofile).maximum,
+                "raise the hard limit, as with LimitNOFILE= in the agent's unit",
+            )
+        };
+        most.filter(|&most| wanted > most).map_or(Ok(()), |most| {
+            Err(format!("open_files is {wanted}, and this user may have {most}; {remedy}"))
+        })
+    }
+
+    /// Returns whether the cgroup now has a memory limit.
+    fn write_to(&self, cgroup: &Cgroup) -> bool {
+        let _ = self.cpu.map(|cores| cgroup.limit_cpu(cores));
+        self.memory.is_some_and(|bytes| cgroup.limit_memory(bytes).is_ok())
     }
 }
 
-/// Words a reason from [`cgroup::cpu_refusal`].
+/// Returns the error for a reason that [`cgroup::cpu_refusal`] gave.
 pub fn cpu_refused(why: &str) -> String {
     format!("trueup cannot enforce `cpu`, because {why}")
 }
@@ -71,7 +90,7 @@ pub fn cpu_refused(why: &str) -> String {
 /// Enforces the limits on one launch.
 pub struct Enforcer {
     leader: ProcessId,
-    memory: Option<u64>,
+    limits: ResourceLimits,
     cgroup: Option<Cgroup>,
     /// Whether the kernel has counted all of the launch's memory from its start.
     is_counted: bool,
@@ -100,16 +119,12 @@ impl Enforcer {
         cgroup: Option<Cgroup>,
         is_new: bool,
     ) -> Self {
-        let is_limited = cgroup.as_ref().is_some_and(|cgroup| {
-            let _ = limits.cpu.map(|cores| cgroup.limit_cpu(cores));
-            limits.memory.is_some_and(|bytes| cgroup.limit_memory(bytes).is_ok())
-        });
-        let (leader, memory) = (leader.clone(), limits.memory);
+        let is_counted = cgroup.as_ref().is_some_and(|it| limits.write_to(it)) && is_new;
         Self {
-            leader,
-            memory,
+            leader: leader.clone(),
+            limits: *limits,
             cgroup,
-            is_counted: is_new && is_limited,
+            is_counted,
             was_exceeded: false.into(),
         }
     }
@@ -120,14 +135,23 @@ impl Enforcer {
 
     /// Measures the launch's memory unless the kernel does, and kills the launch if it has too much.
     pub async fn watch(&self) -> Infallible {
-        let Some(limit) = self.memory.filter(|_| !self.is_counted) else {
+        let (ResourceLimits { memory, cpu, .. }, mut is_counted) = (self.limits, self.is_counted);
+        if memory.is_none() && cpu.is_none() {
             return std::future::pending().await;
-        };
+        }
         let (began, mut members, mut scanned) = (Instant::now(), Vec::new(), None);
         loop {
             // All launches wake at the same times, and so share their scans.
+            let step = if is_counted || memory.is_none() { RESCAN_EVERY } else { MEASURE_EVERY };
             let now = clock::now();
-            sleep((now.floor(MEASURE_EVERY) + MEASURE_EVERY).since(now)).await;
+            sleep((now.floor(step) + step).since(now)).await;
+            // A task's runner outlives a restart of the agent's unit, which may reset the cgroup.
+            let file = if memory.is_some() { "memory.max" } else { "cpu.max" };
+            if let Some(cgroup) = self.cgroup.as_ref().filter(|it| !it.has_limit(file)) {
+                self.limits.write_to(cgroup);
+                is_counted = false;
+            }
+            let Some(limit) = memory.filter(|_| !is_counted) else { continue };
             let period = Some(clock::now().floor(RESCAN_EVERY));
             if period != scanned || began.elapsed() < RESCAN_EVERY {
                 let processes = ProcessScan::take().await;
@@ -137,7 +161,8 @@ impl Enforcer {
             }
             if resident(&members) > limit {
                 let pids = members.clone();
-                if super::blocking(move || pids.into_iter().map(own_share).sum::<u64>()).await
+                if super::blocking(move || pids.into_iter().map(proportional_size).sum::<u64>())
+                    .await
                     > limit
                 {
                     self.was_exceeded.store(true, Relaxed);
@@ -152,7 +177,7 @@ impl Enforcer {
     pub fn exceeded(&self) -> Option<u64> {
         let has_died =
             self.was_exceeded.load(Relaxed) || self.cgroup.iter().any(Cgroup::ran_out_of_memory);
-        self.memory.filter(|_| has_died)
+        self.limits.memory.filter(|_| has_died)
     }
 }
 
@@ -168,7 +193,7 @@ fn resident(pids: &[i32]) -> u64 {
 
 /// Returns a process's share of the memory that the kernel cannot drop, which leaves out the pages
 /// of files.
-fn own_share(pid: i32) -> u64 {
+fn proportional_size(pid: i32) -> u64 {
     let sum = |file: &str, names: [&str; 2]| {
         let text = fs::read_to_string(format!("/proc/{pid}/{file}")).ok()?;
         let lines = text

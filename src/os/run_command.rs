@@ -13,7 +13,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Folder,
-    cgroup::Cgroup,
     child::Child,
     clock, files,
     launch::{self, Input, Program, Streams},
@@ -143,7 +142,7 @@ impl RunningCommand {
                 fs::create_dir_all(pid_files(&folder))?;
                 fs::write(path, serde_json::to_vec(&content)?)
             };
-            let launched = launch::start_with(&program, folder.root(), streams, record);
+            let launched = launch::start_with(&program, &folder, streams, record);
             let (child, id) =
                 launched.inspect_err(|_| _ = pid_file.as_ref().map(fs::remove_file))?;
             Ok(Self { child: Some(child), id, pid_file, enforcer, outlives_caller: false })
@@ -166,7 +165,7 @@ impl RunningCommand {
     /// command may already have had an effect, so a problem here must not look like a failure to
     /// start.
     pub async fn end(self, deadline: Option<Deadline>) -> Exit {
-        self.end_or_cancel(deadline, &CancellationToken::new()).await
+        self.end_or_cancel(deadline, &CancellationToken::new(), Reach::Group).await
     }
 
     /// Like [`Self::end`], and also stops the command if `cancel` says so.
@@ -174,6 +173,7 @@ impl RunningCommand {
         mut self,
         deadline: Option<Deadline>,
         cancel: &CancellationToken,
+        reach: Reach,
     ) -> Exit {
         let (at, limit) = deadline.unwrap_or((Instant::now() + Span::LONGEST, Span::LONGEST));
         let Ok(Some(process)) = Process::find(&self.id) else { return Exit::Lost };
@@ -194,14 +194,17 @@ impl RunningCommand {
             }
             os::blocking(move || child.wait()).await.map_or(Exit::Lost, Exit::Status)
         } else {
-            process.stop(Reach::Group, STOP).await;
+            process.stop(reach, STOP).await;
             if cancel.is_cancelled() { Exit::Cancelled } else { Exit::TimedOut(limit) }
         };
         let exceeded = self.enforcer.as_ref().and_then(Enforcer::exceeded);
-        if exceeded.is_some() {
+        // Nothing would enforce the limits on what it has left running.
+        if let Some(enforcer) = &self.enforcer {
             os::process::kill_leftovers(&self.id, Reach::Tree).await;
+            if let Some(cgroup) = enforcer.cgroup() {
+                cgroup.remove().await;
+            }
         }
-        let _ = self.enforcer.as_ref().and_then(Enforcer::cgroup).map(Cgroup::remove_if_empty);
         let _ = self.pid_file.as_ref().map(fs::remove_file);
         exceeded.map_or(exit, Exit::OutOfMemory)
     }

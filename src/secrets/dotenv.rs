@@ -35,6 +35,7 @@ pub fn setting(file: &Variables, name: &str) -> Option<String> {
 }
 
 pub fn load(folder: &Folder, name: &Path) -> Result<String, String> {
+    let name = &folder.env_file(name);
     text_file::read(&folder.root().join(name), LARGEST)
         .map_err(|error| format!("cannot read {}: {}", name.display(), root_cause(&error)))
 }

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{
-    Used,
+    Used, Vault,
     applied::Versions,
     dotenv::{self, Variables},
     encrypted,
@@ -99,7 +99,8 @@ impl Provided {
 async fn run(folder: &Folder, argv: &[String]) -> Result<Variables, String> {
     let (program, arguments) = argv.split_first().ok_or("the secrets command is empty")?;
     let mut command = Command::new(program);
-    command.args(arguments).current_dir(folder.root()).envs(dotenv::read(folder)?);
+    let variables = dotenv::read(folder)?;
+    command.args(arguments).current_dir(folder.root()).envs(&variables);
     command.env(ENVIRONMENT_VARIABLE, folder.environment().unwrap_or_default());
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     let ran = async {
@@ -131,7 +132,13 @@ async fn run(folder: &Folder, argv: &[String]) -> Result<Variables, String> {
             format!("cannot run the secrets command: {}", root_cause(&error))
         })?;
     if !status.success() {
-        let errors = String::from_utf8_lossy(&errors);
+        let vault = Vault::default();
+        let (mask, printed) =
+            (vault.mask(Vec::new()), text.lines().filter_map(|it| dotenv::parse(it).ok()));
+        for (name, value) in printed.flatten().chain(variables) {
+            mask.learn(&name, &value);
+        }
+        let errors = mask.text(&String::from_utf8_lossy(&errors));
         // With `set -x`, a shell repeats the values that it handles.
         let last = errors.lines().rfind(|it| !it.trim().is_empty() && !it.starts_with('+'));
         let said = last.map(|line| format!(": {}", shorten(line, 200))).unwrap_or_default();

@@ -105,6 +105,60 @@ fn an_environment_cannot_take_the_file_or_the_port_of_another() {
 }
 
 #[test]
+fn another_spelling_of_a_path_does_not_reach_the_other_environment() {
+    let project = two_environments("");
+    project.run("apply --yes").exits(0);
+    std::os::unix::fs::symlink("production", project.root.join("staging")).unwrap();
+    project.run("-e staging apply --yes").exits(2).says("production/config already belongs");
+    project.remove("staging");
+    project.run("-e staging apply --yes").exits(0);
+    for path in
+        [".env", "../my~café/.env", &project.root.join(".env").to_str().unwrap().replace(' ', "~")]
+    {
+        project.run(&format!("-e staging set web env_file={path}")).exits(0);
+        assert_eq!(project.run("-e staging run web -- printenv TOKEN").out, "of-staging\n");
+    }
+}
+
+#[test]
+fn a_program_that_calls_trueup_reaches_its_own_environment() {
+    let project = Project::new(
+        "[task.a]\ncommand = 'echo ${TRUEUP_ENV-none} >> seen'\n\
+         [script.b]\ncreate = 'echo ${TRUEUP_ENV-none} >> seen'\ndelete = 'true'\n\
+         [service.c]\ncommand = 'echo ${TRUEUP_ENV-none} >> seen; exec sleep 3600'\n\
+         health = { command = 'test $(wc -l < seen) -ge 3', interval = '50ms' }\nrollout = { min_healthy = '0s' }",
+    );
+    project.write("trueup.staging.toml", "");
+    project.run_after("export TRUEUP_ENV=production", "-e staging apply --yes").exits(0);
+    project.run("-e staging run a").exits(0);
+    assert_eq!(project.read("seen").unwrap(), "staging\n".repeat(4));
+    assert_eq!(project.run("-e staging run c -- printenv TRUEUP_ENV").out, "staging\n");
+}
+
+#[test]
+fn a_backup_of_the_state_or_the_manifest_is_not_in_the_way() {
+    let manifest = "[file.a]\npath = 'a'\ncontent = ''\n";
+    let project = Project::applied(manifest);
+    fs::rename(project.root.join(".trueup"), project.root.join(".trueup.old")).unwrap();
+    project.run("apply --yes").exits(0);
+    let remote = format!("{manifest}[http.b]\nurl = 'https://api.example/b'\nbody = {{}}");
+    project.write("trueup.toml", &remote);
+    project.write("trueup.example.toml", &remote);
+    project.run("validate").exits(0);
+    project.write("trueup.staging.toml", "");
+    project.run("-e staging validate").exits(2).says("already belongs to http.b");
+}
+
+#[test]
+fn a_wrong_variable_is_reported_where_it_is_set() {
+    let project = two_environments("");
+    project.write("trueup.staging.toml", "[vars]\ncount = 'x'\nfoldr = 'staging'");
+    let ran = project.run("-e staging validate").exits(2);
+    ran.says("see trueup.staging.toml:2");
+    ran.says("trueup.staging.toml:3: vars.foldr: is not used; did you mean `folder`?");
+}
+
+#[test]
 fn the_console_and_its_questions_name_the_environment() {
     let project = two_environments("");
     project.run("-e staging apply --yes").exits(0);
@@ -161,13 +215,17 @@ fn included_files_get_the_defaults_and_errors_name_their_file_and_line() {
     project.run("apply --yes").exits(0);
     assert_eq!(["one", "two"].map(|it| project.read(it).unwrap()), ["ac\n", "b\n"]);
 
-    project.write("parts/z.toml", "\n[task.one]\ncommand = 'x'\n[task.z]\ncomand = 'x'");
+    project.write(
+        "parts/z.toml",
+        "\n[task.one]\ncommand = 'x'\n[task.z]\ncomand = 'x'\n[defaults.task]",
+    );
     project.edit_manifest("'1m'", "'soon'");
     project.write("trueup.test.toml", "\n\n[task.two]\ndepends_on = ['task.tow']");
     let ran = project.run("-e test validate").exits(2);
     for error in [
         "trueup.toml:4: defaults.task.timeout",
         "parts/z.toml:2: task.one: is already declared at parts/one.toml:1",
+        "parts/z.toml:6: defaults.task: is already declared at trueup.toml:2",
         "parts/z.toml:5: task.z.comand: unknown field",
         "trueup.test.toml:4: task.two.depends_on",
     ] {

@@ -112,6 +112,18 @@ fn a_converted_crontab_keeps_its_times_variables_and_percent_signs() {
     assert_eq!(project.read("letter").unwrap(), "Dear all,\nbye\n");
 }
 
+#[test]
+fn a_copied_system_crontab_keeps_its_users_and_a_password_is_pointed_out_once() {
+    let project = Project::empty();
+    let crontab =
+        "DB_PASSWORD=hunter2\n17 * * * * root /srv/rotate\n0 1 * * * not-here /srv/report\n";
+    project.write("myapp", crontab);
+    let told = project.run("init --from myapp --json").exits(0).json();
+    assert_eq!(told["records"], json!(["task.rotate", "task.report"]));
+    assert_eq!(told["notes"].to_string().matches("DB_PASSWORD").count(), 1);
+    assert!(project.read("trueup.toml").unwrap().contains("user = \"not-here\""));
+}
+
 const SUPERVISORD: &str = r#"
 [supervisord]
 nodaemon=true

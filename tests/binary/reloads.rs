@@ -54,6 +54,8 @@ fn a_reload_that_kills_an_instance_fails_and_spares_the_others() {
     let project = database();
     let spared = project.pids()[1];
     project.run("apply --yes --var setting=fatal").exits(1).says("did not survive HUP");
+    wait_until("it keeps crashing", || project.instances("restarts")[0].as_u64() > Some(2));
+    project.run("apply --yes").exits(1);
     assert!(processes::is_alive(spared));
     assert_eq!(loaded(&project)[1], "one");
     project.run("apply --yes --var setting=three").exits(0);
@@ -66,6 +68,7 @@ fn a_reload_of_a_program_that_cannot_reload_is_no_success() {
     let project = Project::applied("[service.a]\ncommand = 'exec sleep 3600'");
     project.run("reload a").exits(1).says("did not survive HUP");
     wait_until("it is back", || project.instances("state") == ["healthy"]);
+    project.run("scale a 2").exits(0);
     project.run("apply --yes").exits(0);
 }
 

@@ -42,6 +42,25 @@ fn a_task_that_passes_its_memory_fails_and_says_so() {
 }
 
 #[test]
+fn a_task_with_a_limit_leaves_nothing_running_without_it() {
+    let project = Project::applied("[task.a]\ncommand = 'setsid sleep 3600 &'\nmemory = '32MiB'");
+    assert!(project.running("sleep").is_empty());
+}
+
+#[test]
+fn open_files_that_cannot_be_had_stops_nothing() {
+    let project = Project::applied(
+        "[service.a]\ncommand = 'exec sleep 3600'\nrollout = { stop_first = true, min_healthy = '0s' }",
+    );
+    let pids = project.pids();
+    let most: u64 = fs::read_to_string("/proc/sys/fs/nr_open").unwrap().trim().parse().unwrap();
+    let ran = project.run(&format!("set a open_files={}", most + 1));
+    assert_ne!(ran.code, Some(0));
+    ran.says("open_files");
+    assert_eq!(project.pids(), pids);
+}
+
+#[test]
 fn open_files_applies_to_services_and_tasks() {
     let project = Project::applied(
         "[defaults.task]\nopen_files = 77\n[task.a]\ncommand = 'ulimit -n > a'\n\

@@ -201,6 +201,41 @@ fn a_run_is_stopped_by_cancel_by_ctrl_c_by_its_timeout_and_by_a_delete() {
 }
 
 #[test]
+fn a_cancel_or_a_timeout_also_stops_what_has_left_the_process_group() {
+    let project = Project::applied(
+        "[task.a]\nschedule = 'manual'\ncommand = 'setsid sleep 3601 & timeout 3600 sleep 3601; true'",
+    );
+    let run = project.start("run a");
+    wait_until("both run", || project.running("sleep 3601").len() == 2);
+    project.edit_manifest("task.a", "task.b");
+    project.run("plan").exits(0).says("deleting task.a stops its run 1");
+    project.run("run a --cancel").exits(0);
+    assert!(project.running("sleep 3601").is_empty());
+    run.finish().exits(1);
+    project.run("run a --timeout 500ms").exits(1).says("longer than --timeout");
+    project.run("set a timeout=500ms").exits(0);
+    project.run("run a").exits(1).says("timed out");
+    assert!(project.running("sleep 3601").is_empty());
+}
+
+#[test]
+fn taking_the_schedule_away_does_not_run_the_task() {
+    let project = Project::applied(&backup("schedule = 'manual'"));
+    project.run("set backup --unset schedule").exits(2).says("would run now");
+    project.run("set backup every=24h --unset schedule").exits(0);
+    project.run("rollback backup --yes").exits(0);
+    assert_eq!(task(&project)["state"], "manual");
+}
+
+#[test]
+fn run_is_refused_if_only_the_shell_has_a_secret() {
+    let project = Project::new(&backup("env = { T = '${{ secret.T }}' }"));
+    project.run_after("export T=of-the-shell", "apply --yes").exits(0);
+    project.run_after("export T=of-the-shell", "run backup").exits(2).says("the secret T");
+    project.run("status --check").exits(0);
+}
+
+#[test]
 fn a_run_gets_its_secrets_and_its_log_does_not() {
     let project = Project::new(
         "[task.a]\nschedule = 'manual'\nenv = { T = '${{ secret.T }}' }\ncommand = 'echo $T > got; echo $T; exit 1'",

@@ -97,6 +97,13 @@ fn each_environment_has_its_own_file() {
     set(&project, "ana", "-e staging secret set TOKEN", "of-staging").exits(0);
     run_as(&project, "ana", "-e staging apply --yes").exits(0);
     assert_eq!(token(&project).unwrap(), "of-staging");
+
+    let before = project.read("secrets.age");
+    project.write("trueup.staging.toml", "[secrets]\nfile = './secrets.age'");
+    for line in ["-e staging secret set TOKEN", "-e staging plan", "-e staging validate"] {
+        set(&project, "ana", line, "x").exits(2).says("the secrets of the default environment");
+    }
+    assert_eq!(project.read("secrets.age"), before);
 }
 
 #[test]
@@ -117,6 +124,10 @@ fn a_command_gives_the_secrets_and_a_restart_does_not_need_it() {
 
     project.write("trueup.staging.toml", "");
     project.run("-e staging validate").exits(2).says("the same secrets");
+
+    project.write("vault", "TOKEN=m4rk3r-new\n");
+    project.edit_manifest("cat vault", "cat vault; cat vault >&2; false");
+    project.run("plan").exits(2).says("status 1: TOKEN=(secret TOKEN)");
 }
 
 #[test]

@@ -13,7 +13,7 @@ use crate::{
         supervisor::{SupervisorContext, processes},
         workers::{Next, Status, WorkerSet, Workers},
     },
-    engine::{resolve, revealed_inputs},
+    engine::{Editor, resolve, revealed_inputs},
     kinds::{
         placement,
         task::{
@@ -93,7 +93,7 @@ impl Tasks {
                     needs: processes::needs(state, address),
                     kept: kept.map(|run| run.number).collect(),
                 };
-                work.see_to_end(wanted)
+                work.start_and_wait(wanted)
             });
         }
         worker.status.0.clone()
@@ -139,13 +139,13 @@ impl Controller for Tasks {
             let is_paused =
                 schedule::is_paused(&record.spec) || placement::is_drained(state, &place);
             // After a restart, a run that seems to be going may have ended long ago.
-            let is_unsure = runs.running().any(|run| {
+            let is_end_unread = runs.running().any(|run| {
                 let files = RunFiles::of(&self.context.folder, address, run);
                 cx.here.serves(&run.place)
                     && runs.next_due.is_some_and(|due| due <= now)
                     && files.has_ended()
             });
-            if !is_unsure {
+            if !is_end_unread {
                 schedule::advance(
                     &mut runs,
                     Some(&entry.inputs).filter(|_| !is_paused),
@@ -189,7 +189,7 @@ impl Work {
         system.record(Event::new(system.now(), &self.address, kind, message));
     }
 
-    async fn see_to_end(self, wanted: Wanted) -> RunEnd {
+    async fn start_and_wait(self, wanted: Wanted) -> RunEnd {
         let files = RunFiles::of(&self.context.folder, &self.address, &self.run);
         let mut started = Ok(());
         if !files.has_started() {
@@ -239,11 +239,16 @@ impl Work {
         {
             sleep(POLL_INTERVAL).await;
         }
+        let task = Task(context.folder.clone());
+        // An apply may be running it, or may have been killed while it did.
+        task.leftover_process(entry)
+            .filter(|_| !schedule::may_overlap(&entry.inputs))
+            .map_or(Ok(()), Err)?;
         let vault = context.secrets.vault_for(&entry.inputs);
         if self.run.place.is_host() {
             vault.check_matches_applied(&entry.inputs)?;
         }
-        let inputs = revealed_inputs(&Task(context.folder.clone()), &vault, &entry.inputs, false)?;
+        let inputs = revealed_inputs(&task, &vault, &entry.inputs, false)?;
         let mask = vault.mask(secret_ref::all_in(&entry.inputs));
         let names = (&self.address.with_part(self.run.number), self.run.by());
         let job =

@@ -220,10 +220,12 @@ impl Supervisor {
     }
 
     /// Resets the crash count of a starting or crashed process, and skips its backoff. Also lets a
-    /// reload go on that has failed on this process.
+    /// reload go on that has failed on this process, if it has been healthy since its restart.
     pub fn retry(&self) {
         let mut report = self.shared.report.lock();
-        report.reload.iter_mut().for_each(|reload| reload.error = None);
+        if report.state == ProcessState::Healthy && report.crashes <= 1 {
+            report.reload.iter_mut().for_each(|reload| reload.error = None);
+        }
         if matches!(report.state, ProcessState::Starting | ProcessState::Crashed) {
             (report.crashes, report.since) = (0, self.shared.system.now());
             self.shared.rereads_env.store(true, Relaxed);

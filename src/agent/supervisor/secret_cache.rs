@@ -1,10 +1,10 @@
 //! The agent's secret cache, read from `.env` and the stack's `[secrets]`. Every value used is saved,
 //! so that an instance restarts with the value that it was applied with until the next apply.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
@@ -16,6 +16,9 @@ use crate::{
     secrets::{Keys, Reader, Used, Vault, source::Provided},
     store::State,
 };
+
+/// A source that has failed is read again in the first round after this long.
+const RETRY_AFTER: Duration = Duration::from_secs(30);
 
 pub struct SecretCache {
     folder: Folder,
@@ -35,6 +38,8 @@ struct Held {
     provided: Option<Provided>,
     /// The newest request to the agent when the source was last read.
     asked: Revision,
+    /// When the source last failed to be read.
+    failed_at: Option<Instant>,
     /// The task that reads the source, until it has finished.
     loading: Option<AbortOnDropHandle<()>>,
 }
@@ -44,7 +49,7 @@ impl SecretCache {
         Self { folder, held: Arc::default() }
     }
 
-    /// Takes in the store's state. After a change or a request, it reads the source again in the
+    /// Takes in the store's state. After a change, a request or a failure, it reads the source again in the
     /// background, and then notifies `wake`.
     pub fn follow(&self, state: &State, wake: &Arc<Notify>) {
         let mut held = self.held.lock();
@@ -52,16 +57,20 @@ impl SecretCache {
         let (used, source) = (state.used_secrets(), &state.secret_source);
         let asked = state.requests.values().map(|it| it.revision).max().unwrap_or_default();
         let is_changed = held.used != used || held.source != *source;
-        if !is_changed && (asked <= held.asked || held.loading.is_some()) {
+        let is_due =
+            asked > held.asked || held.failed_at.is_some_and(|at| at.elapsed() > RETRY_AFTER);
+        if !is_changed && (!is_due || held.loading.is_some()) {
             return;
         }
         (held.used, held.source, held.asked) = (used.clone(), source.clone(), asked);
+        held.failed_at = None;
         held.provided = held.provided.take().filter(|_| source.is_some());
         let (folder, shared, wake) = (self.folder.clone(), self.held.clone(), wake.clone());
         held.loading = source.clone().map(|source| {
             AbortOnDropHandle::new(tokio::spawn(async move {
                 let provided = Provided::applied(&folder, &source, &used).await;
                 let mut held = shared.lock();
+                held.failed_at = provided.error.as_ref().map(|_| Instant::now());
                 (held.provided, held.loading) = (Some(provided), None);
                 wake.notify_one();
             }))

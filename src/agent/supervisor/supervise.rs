@@ -172,7 +172,7 @@ async fn monitor(
         never = reloader.follow(&*instance, directive.clone()) => match never {},
     };
     shared.restarts.lock().withdraw(&shared.id);
-    // The next instance is reloaded unless this one is up, or its reload is known to have failed.
+    // A crash must not show before the failure of its reload, or the next instance would be reloaded.
     if state != ProcessState::Crashed || !reloader.is_in_progress() {
         shared.update(|report| report.state = state);
     }

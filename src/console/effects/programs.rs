@@ -128,7 +128,7 @@ pub async fn shell(context: Arc<Context>, instance: Address) -> Result<Option<Me
             &stack,
             ["run", instance.as_str(), "--", "/bin/sh", "-c", "exec \"${SHELL:-/bin/sh}\""],
         ),
-        program => program?.beside(stack.folder.root(), &shell).map_err(Error::Failed)?,
+        program => program?.beside(&stack.folder, &shell).map_err(Error::Failed)?,
     };
     os::blocking(move || {
         let greeting = format!(

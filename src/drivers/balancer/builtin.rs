@@ -86,8 +86,7 @@ pub fn launch(folder: &Folder, entry: &Entry) -> Option<Launch> {
             &listen.to_string(),
             "--control",
             &socket.to_string_lossy(),
-        ])
-        .in_environment_of(folder),
+        ]),
         pre_start: None,
         reload: None,
         listen: Some(listen),

@@ -153,8 +153,8 @@ pub fn restart(record: &mut Record, index: Option<u32>) {
 
 #[async_trait]
 impl Provider for Service {
-    /// Replaces `restart_on` and `reload_on` with references to those records' digests, so that a change to one of
-    /// them changes the inputs.
+    /// Replaces `restart_on` and `reload_on` with references to those records' digests, so that a
+    /// change to one of them changes the inputs.
     fn inputs(&self, spec: &Fields) -> Fields {
         let mut inputs = kind::own_fields(spec);
         for field in WATCH_FIELDS.into_iter().filter(|&field| spec.contains_key(field)) {

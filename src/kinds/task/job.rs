@@ -14,6 +14,7 @@ use crate::{
     os::{
         Folder, clock,
         launch::Program,
+        process::Reach,
         run_command::{Deadline, Exit, RunningCommand},
     },
     runtime::{
@@ -113,7 +114,7 @@ impl Job {
                 }
             };
         let exit = tokio::select! {
-            exit = command.detached().end_or_cancel(Some(deadline), cancel) => exit,
+            exit = command.detached().end_or_cancel(Some(deadline), cancel, Reach::Tree) => exit,
             never = transcript.follow(report) => match never {},
         };
         let took = clock::now().since(began);

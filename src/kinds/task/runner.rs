@@ -121,7 +121,7 @@ impl RunFiles {
             Err(why) => return save(&result, &RunEnd::failed(clock::now(), why)),
         };
         let input = Input::Text(serde_json::to_string(&(&self.task, &self.name, order))?);
-        let program = Program::trueup(&["task-runner", "-C", "."]).in_environment_of(&self.folder);
+        let program = Program::trueup(&["task-runner", "-C", "."]);
         let record = |runner: &ProcessId| {
             save(
                 &self.path(),
@@ -129,7 +129,7 @@ impl RunFiles {
             )
         };
         let streams = Streams { input, ..Streams::silent()? };
-        launch::start_with(&program, self.folder.root(), streams, record).map(drop)
+        launch::start_with(&program, &self.folder, streams, record).map(drop)
     }
 
     /// Waits for the run to end. With `cancels`, it asks the runner to stop the command first.

@@ -63,7 +63,11 @@ pub fn rules(spec: &Fields) -> Vec<Problem> {
     Problem::from_rules([
         (has("schedule") && has("every"), "every", "cannot be given together with `schedule`"),
         (every(spec).is_some_and(|it| it < Duration::from_secs(1)), "every", "must be at least 1s"),
-        (has("timezone") && has("every"), "timezone", "is only for `schedule`"),
+        (
+            has("timezone") && has("every"),
+            "timezone",
+            "is not for `every`; drop an inherited one with `unset`",
+        ),
         (
             has("run_on") && is_scheduled(spec),
             "run_on",

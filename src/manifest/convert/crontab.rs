@@ -60,7 +60,7 @@ pub(super) fn is_crontab(text: &str) -> bool {
 
 /// Whether a user's name comes before each command, as in `/etc/crontab` and `/etc/cron.d`.
 fn has_user_column(text: &str, file: &Path) -> bool {
-    let mut rests = lines(text).filter_map(|(_, line)| Some(word(job(line)?.1)));
+    let rests = || lines(text).filter_map(|(_, line)| Some(word(job(line)?.1)));
     // Some users, such as `backup` and `sync`, are named like commands.
     let is_user = |(name, rest): (&str, &str)| {
         !rest.is_empty()
@@ -70,7 +70,9 @@ fn has_user_column(text: &str, file: &Path) -> bool {
     };
     file == Path::new("/etc/crontab")
         || file.parent().is_some_and(|it| it.ends_with("cron.d"))
-        || rests.all(is_user)
+        || rests().all(is_user)
+        || rests()
+            .any(|it| is_user(it) && ["root", "www-data", "nobody", "postgres"].contains(&it.0))
 }
 
 pub(super) fn convert(text: &str, file: &Path) -> Result<Conversion, String> {
@@ -85,6 +87,10 @@ pub(super) fn convert(text: &str, file: &Path) -> Result<Conversion, String> {
             } else if CRONS_OWN.contains(&name) && !["MAILTO", "CRON_TZ"].contains(&name) {
                 converted.note(subject, format!("{name} is left out"));
             }
+            converted.note_secrets(
+                &format!("line {number}"),
+                &fields::of(&json!({ "env": { name: value } })),
+            );
             variables.insert(name, value);
             continue;
         }
@@ -121,7 +127,8 @@ pub(super) fn convert(text: &str, file: &Path) -> Result<Conversion, String> {
             "env": (!env.is_empty()).then(|| env.iter().map(|(name, it)| (*name, template::escaped(it))).collect::<BTreeMap<_, _>>()),
         }));
         spec.retain(|_, value| !value.is_null());
-        converted.note_secrets(&subject, &spec);
+        let inline: BTreeMap<_, _> = command.split_whitespace().filter_map(assignment).collect();
+        converted.note_secrets(&subject, &fields::of(&json!({ "env": inline })));
         converted
             .note_unset(&subject, command, |name| variables.contains_key(name) || name == "SHELL");
         let address = Address::unused(task::KIND, name_of(command), &mut converted.taken);

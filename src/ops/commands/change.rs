@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::{hosts, restart_failure};
+use super::{hosts, restart_outcome};
 use crate::{
     kinds::{
         host, route,
@@ -135,7 +135,7 @@ async fn change_at(
         .await
         .map_err(Error::after_commit)?;
     if let Some(before) = before.as_ref().filter(|_| edit.is_for_instances()) {
-        restart_failure::review(run, before, &after, &mut summary)
+        restart_outcome::review(run, before, &after, &mut summary)
             .await
             .map_err(Error::after_commit)?;
     }

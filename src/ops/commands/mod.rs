@@ -9,7 +9,7 @@ pub mod promote;
 pub mod reconcile;
 pub mod remove;
 pub mod renames;
-pub mod restart_failure;
+pub mod restart_outcome;
 pub mod run_task;
 pub mod secret;
 pub mod state;

@@ -6,19 +6,20 @@ use tokio::time::timeout;
 
 use super::change;
 use crate::{
-    engine::resolve,
+    engine::{Providers, resolve, revealed_inputs},
     kinds::{
         placement,
         task::{self, schedule, status},
     },
     model::{
-        Action, Address, Ask, StepReport, StepState,
+        Action, Address, Ask, Entry, StepReport, StepState,
         task_runs::{TaskRun, TaskRuns, Trigger},
         text,
     },
     ops::{
         run::{Run, summary::Summary},
         stack::{
+            Stack,
             error::{Error, Result},
             guard::Guard,
             lookup,
@@ -29,6 +30,7 @@ use crate::{
         clock,
         retry::{RetryPolicy, retry_on_conflict},
     },
+    secrets::Reader,
     store::{self, Mirror, Range, State, Txn, keys},
 };
 
@@ -73,6 +75,9 @@ pub async fn run_task(run: &Run<'_>, name: &str) -> Result<Summary> {
         {
             return Err(Error::Failed(format!("{address} cannot run, because {why}")));
         }
+        if run.stack.here.is(&place) && !schedule::is_scheduled(&entry.inputs) {
+            check_agent_has_secrets(run.stack, entry).await?;
+        }
         let (key, operation) = (keys::task_runs(address), run.session.lease());
         let stored = store::read::<TaskRuns>(run.store(), &key).await?;
         let mut runs = stored.as_ref().map(|it| it.value.clone()).unwrap_or_default();
@@ -105,12 +110,23 @@ pub async fn run_task(run: &Run<'_>, name: &str) -> Result<Summary> {
     Err(Error::Conflict(format!("{address} keeps being changed by others")))
 }
 
+/// An apply may have taken a secret from its shell, which the agent cannot see.
+async fn check_agent_has_secrets(stack: &Stack, entry: &Entry) -> Result<()> {
+    let vault = stack.vault(Reader::Agent).await?.with_applied_values(&entry.inputs);
+    let revealed = revealed_inputs(stack.kinds.provider(task::KIND), &vault, &entry.inputs, false);
+    revealed.map(drop).map_err(|why| {
+        Error::Invalid(format!("{} would be run by the agent, and there {why}", entry.address))
+    })
+}
+
 /// Waits for the operation's own run. Cancelling the operation, or its timeout, cancels the run.
 async fn follow(run: &Run<'_>, address: &Address, number: u32) -> Result<Summary> {
     let (log, began) = (address.with_part(number), clock::now());
     run.progress.start(address, Action::Run);
     let waiting = timeout(run.limits.timeout.unwrap_or(Duration::MAX), wait(run, address, number));
-    let ended = if let Some(Ok(ended)) = run.cancel.run_until_cancelled(waiting).await {
+    let waited = run.cancel.run_until_cancelled(waiting).await;
+    let is_late = matches!(waited, Some(Err(_)));
+    let ended = if let Some(Ok(ended)) = waited {
         ended?
     } else {
         mark_cancelled(run, address, Some(number)).await?;
@@ -120,7 +136,13 @@ async fn follow(run: &Run<'_>, address: &Address, number: u32) -> Result<Summary
     summary.touched.insert(address.clone());
     let error = match &ended {
         Ok(ended) => ended.end.as_ref().and_then(|end| end.error.as_ref()).map(|why| {
-            let by = ended.cancelled_by.as_ref().map(|actor| format!("; {actor} asked for that"));
+            let by = ended.cancelled_by.as_ref().map(|actor| {
+                if is_late {
+                    "; it took longer than --timeout".to_owned()
+                } else {
+                    format!("; {actor} asked for that")
+                }
+            });
             format!(
                 "run {number} {why}{} (see `trueup logs '{}'`)",
                 by.unwrap_or_default(),
@@ -197,7 +219,7 @@ pub async fn cancel_runs(run: &Run<'_>, name: &str) -> Result<Summary> {
     let address = &find(run, name).await?;
     let numbers = mark_cancelled(run, address, None).await?;
     if numbers.is_empty() {
-        return Err(Error::Invalid(format!("no agent is running {address}")));
+        return Err(Error::Invalid(format!("{address} has no run in progress")));
     }
     let message = format!("{address}: cancelled {}", text::counted(numbers.len(), "run"));
     let mut summary = Summary { message: message.clone(), ..Summary::default() };

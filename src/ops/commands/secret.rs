@@ -104,7 +104,9 @@ pub fn rekey(folder: &Folder) -> Result<Edited> {
 }
 
 fn file_settings(folder: &Folder) -> Result<(String, Vec<String>)> {
-    match Settings::load(folder)? {
+    let settings = Settings::load(folder)?;
+    settings.iter().try_for_each(|it| it.check_own(folder)).map_err(Error::Invalid)?;
+    match settings {
         Some(Settings::File { file, recipients }) => Ok((file, recipients)),
         Some(Settings::Command { .. }) => Err(Error::Invalid(
             "the secrets come from a command, so change them where that command reads them"

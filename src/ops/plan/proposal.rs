@@ -146,6 +146,10 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     warnings.extend(recorder.check_urls(&state, in_scope())?);
     warnings.extend(launch_check::check(stack, &state, in_scope())?);
     launch_check::check_limits(stack, in_scope()).await?;
+    let deleted = state.task_runs.iter().filter(|(task, _)| !state.records.contains_key(task));
+    warnings.extend(deleted.filter_map(|(task, runs)| {
+        Some(format!("deleting {task} stops its run {}", runs.running().next()?.number))
+    }));
     warnings.extend(launch_check::old_releases(stack, &scope));
     warnings.extend(traffic::warnings(&plan, (&before, &state), &scope));
     if recorder.lacks_key

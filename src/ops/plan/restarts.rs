@@ -57,10 +57,11 @@ pub fn of(plan: &Plan, before: &State, after: &State) -> Vec<Restart> {
 /// Returns the services that `plan` makes reload, apart from those that it certainly `restarts`.
 pub fn reloads(plan: &Plan, after: &State, restarts: &[Restart]) -> Vec<Restart> {
     let of_step = |step: &Step| {
-        after.records.get(&step.address).filter(|it| service::desired(&it.spec) > 0)?;
-        let watched = step.edits.iter().filter(|edit| edit.to.is_some());
+        let record =
+            after.records.get(&step.address).filter(|it| service::desired(&it.spec) > 0)?;
+        record.spec.get("reload_on")?;
         let watched: Vec<_> =
-            watched.filter_map(|edit| edit.field.strip_prefix("reload_on.")).collect();
+            step.edits.iter().filter_map(|edit| edit.field.strip_prefix("reload_on.")).collect();
         let certain = !step.unknown.iter().any(|it| fields::overlap(it, "reload_on"));
         let reasons =
             watched.iter().map(|address| format!("{address} in reload_on changes")).collect();

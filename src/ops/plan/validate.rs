@@ -2,9 +2,12 @@
 
 use crate::{
     kinds::Kinds,
-    manifest::{Manifest, ManifestErrors},
+    manifest::{Manifest, ManifestErrors, secrets::Settings},
     model::Address,
-    ops::{stack::error::Result, write::environments},
+    ops::{
+        stack::error::{Error, Result},
+        write::environments,
+    },
     os::Folder,
 };
 
@@ -12,6 +15,10 @@ use crate::{
 pub fn validate(folder: &Folder) -> Result<Vec<Address>> {
     let kinds = Kinds::new(folder);
     let manifest = Manifest::load(folder, &kinds)?;
+    Settings::load(folder)?
+        .iter()
+        .try_for_each(|it| it.check_own(folder))
+        .map_err(Error::Invalid)?;
     let unsafe_settings = manifest.specs.iter().filter_map(|(address, checked)| {
         Some((address.clone(), kinds.get(address.kind())?.unsafe_setting(&checked.spec)?))
     });

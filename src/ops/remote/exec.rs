@@ -18,12 +18,12 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Call, one_off};
+use super::{Call, one_off, session_key::SessionKey};
 use crate::{
     model::{Address, Id, text::root_cause},
     ops::stack::Stack,
     os::pty::{Ends, Relayed, Size},
-    secrets::{Reader, encrypted::SessionKey},
+    secrets::Reader,
     store::{self, Commit, Range, Session, Store, StoreError, Txn, Watch},
 };
 

@@ -15,6 +15,7 @@ pub mod logs;
 pub mod monitor;
 pub mod one_off;
 mod relay;
+mod session_key;
 mod work;
 
 use std::time::Duration;

@@ -90,7 +90,7 @@ pub(super) async fn command(
             program.dir.display()
         )));
     }
-    let mut command = program.beside(stack.folder.root(), first).map_err(failed)?;
+    let mut command = program.beside(&stack.folder, first).map_err(failed)?;
     command.args(rest);
     Ok(command)
 }

@@ -16,6 +16,7 @@ use super::{
     exec::{Input, Output, Pipe},
     logs::{LogFilter, LogLine, LogRequest},
     perform,
+    session_key::SessionKey,
 };
 use crate::{
     engine::{Fault, Progress, ProviderCall, Providers, Remote, Reply},
@@ -23,7 +24,6 @@ use crate::{
     model::{Address, Place, Revision, Span},
     ops::stack::Stack,
     os::clock,
-    secrets::encrypted::SessionKey,
     store::{Commit, Item, Range, Session, State, StoreError, Txn, Update, Watch, keys},
 };
 

@@ -153,8 +153,7 @@ impl AgentLauncher {
             launched.failures = 0;
             return Err(format!("the agent keeps failing; see {}", folder.agent_log().display()));
         }
-        let mut program =
-            Program::trueup(&["agent", "--until-idle", "-C", "."]).in_environment_of(folder);
+        let mut program = Program::trueup(&["agent", "--until-idle", "-C", "."]);
         program.argv.extend(in_place.then(|| "--take-over".to_owned()));
         program.env.extend(variables);
         let for_age = [user::CONFIG_VARIABLE, encrypted::KEY_VARIABLE];
@@ -162,8 +161,8 @@ impl AgentLauncher {
             .env
             .extend(for_age.iter().filter_map(|&it| Some((it.into(), std::env::var(it).ok()?))));
         program.env.extend(location.variables());
-        let (child, _) = launch::start(&program, folder.root(), &folder.agent_log(), |_| Ok(()))
-            .map_err(failed)?;
+        let (child, _) =
+            launch::start(&program, folder, &folder.agent_log(), |_| Ok(())).map_err(failed)?;
         let shared = self.0.clone();
         let reap = move || {
             let failed =

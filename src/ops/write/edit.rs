@@ -251,6 +251,15 @@ impl Edit {
         if kind.name() == service::KIND && !self.sets_count() {
             autoscale::keep_count(&mut spec, &record.spec);
         }
+        if kind.name() == task::KIND
+            && task::schedule::is_scheduled(&record.spec)
+            && !task::schedule::is_scheduled(&spec)
+            && !matches!(self, Self::Restore(..))
+        {
+            return Err(Error::Invalid(format!(
+                "without a schedule, {address} would run now; to keep it from running, use `trueup stop` or schedule = \"manual\", or else edit the manifest"
+            )));
+        }
         let checked = kind.check(&kind.completed(spec));
         refuse(checked.problems.iter().map(|problem| (address.clone(), problem.clone())))?;
         let unsafe_setting = kind

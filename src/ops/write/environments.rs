@@ -24,7 +24,7 @@ use crate::{
         error::Result,
         source::{Location, Source},
     },
-    os::Folder,
+    os::{Folder, paths},
     schema::Problem,
     store::{Range, Sqlite, State, keys},
 };
@@ -50,8 +50,9 @@ pub async fn check(stack: &Stack, state: &State, changes: &Changes) -> Result<()
     }
     let stored = || state.records.values().map(|record| &record.value);
     let kept = stored().filter(|record| !changes.contains_key(&record.address));
-    let before = resources(&stack.kinds, &of_records(stored()));
-    let mut added = resources(&stack.kinds, &of_records(kept.chain(changes.values().flatten())));
+    let before = resources(&stack.folder, &stack.kinds, &of_records(stored()));
+    let mut added =
+        resources(&stack.folder, &stack.kinds, &of_records(kept.chain(changes.values().flatten())));
     added.retain(|resource, _| !before.contains_key(resource));
     let mut problems = Vec::new();
     for other in others.iter().filter(|_| !added.is_empty()) {
@@ -61,8 +62,11 @@ pub async fn check(stack: &Stack, state: &State, changes: &Changes) -> Result<()
         if is_embedded && Sqlite::exists_in(&other.state()) {
             let store = Sqlite::open(&other.state()).await?;
             let applied = State::load(&store, &[Range::prefix(keys::RECORDS)]).await?.records;
-            theirs
-                .extend(resources(&stack.kinds, &of_records(applied.values().map(|it| &it.value))));
+            theirs.extend(resources(
+                &stack.folder,
+                &stack.kinds,
+                &of_records(applied.values().map(|it| &it.value)),
+            ));
         }
         problems.extend(conflicts(&added, other, &theirs));
     }
@@ -79,18 +83,20 @@ pub fn declared_conflicts(
     if others.is_empty() {
         return Vec::new();
     }
-    let ours = resources(kinds, &of_manifest(manifest));
+    let ours = resources(folder, kinds, &of_manifest(manifest));
     others
         .iter()
         .flat_map(|other| conflicts(&ours, other, &declared(other, kinds, false)))
         .collect()
 }
 
-/// Returns the other environments. The default one counts only where it has been applied, because
-/// its manifest may be just a base for the others.
+/// Returns the other environments. The default one and a named one count for each other only where
+/// they have been applied: the manifest may be just a base, and `trueup.old.toml` just a copy.
 fn others_of(folder: &Folder) -> Vec<Folder> {
     let mut others = folder.other_environments();
-    others.retain(|other| other.environment().is_some() || other.state().exists());
+    others.retain(|other| {
+        other.environment().and(folder.environment()).is_some() || other.state().exists()
+    });
     others
 }
 
@@ -106,7 +112,7 @@ fn conflicts(ours: &Resources, other: &Folder, theirs: &Resources) -> Vec<(Addre
 
 fn declared(folder: &Folder, kinds: &Kinds, with_local: bool) -> Resources {
     let specs = Manifest::load(folder, kinds).map(|it| of_manifest(&it)).unwrap_or_default();
-    let mut all = resources(kinds, &specs);
+    let mut all = resources(folder, kinds, &specs);
     all.retain(|resource, _| with_local || !resource.is_local);
     all
 }
@@ -129,7 +135,7 @@ fn with_vars(spec: &Fields, values: &var::Values) -> Fields {
         .unwrap_or_else(|_| spec.clone())
 }
 
-fn resources(kinds: &Kinds, specs: &Specs) -> Resources {
+fn resources(folder: &Folder, kinds: &Kinds, specs: &Specs) -> Resources {
     let mut all = Resources::new();
     for (address, spec) in specs {
         let Some(kind) = kinds.get(address.kind()) else { continue };
@@ -149,6 +155,12 @@ fn resources(kinds: &Kinds, specs: &Specs) -> Resources {
                 add(field, format!("port {}", listen.port()), true, host);
             }
             match address.kind() {
+                file::KIND if host.is_none() && !kind.claims(address, spec).is_empty() => {
+                    let path = folder.root().join(spec["path"].as_str().unwrap_or_default());
+                    let path = paths::resolve_links(&paths::tidy(&path));
+                    let shown = path.strip_prefix(folder.root()).unwrap_or(&path).display();
+                    add("path", format!("the file {shown}"), true, None);
+                }
                 file::KIND | http::KIND => {
                     for (field, name) in kind.claims(address, spec) {
                         let is_local = address.kind() == file::KIND || !is_remote(&name);

@@ -97,11 +97,14 @@ impl EnvFile {
 
     /// Parses the variables from `texts`, which has one text per path.
     pub fn parse(&self, folder: &Folder, texts: &[String]) -> Result<Variables, String> {
-        let is_dotenv = |path| paths::tidy(&folder.root().join(path)) == folder.dotenv();
+        let is_dotenv =
+            |path| paths::tidy(&folder.root().join(folder.env_file(path))) == folder.dotenv();
         let shared = (!self.path.iter().any(is_dotenv)).then(|| dotenv::read(folder).ok());
         let mut expander = Expander::new(shared.flatten().unwrap_or_default());
         for (path, text) in self.path.iter().zip(texts) {
-            expander.read(text).map_err(|mistake| format!("{}:{mistake}", path.display()))?;
+            expander
+                .read(text)
+                .map_err(|mistake| format!("{}:{mistake}", folder.env_file(path).display()))?;
         }
         Ok(expander.variables)
     }

@@ -102,7 +102,7 @@ fn spawn(
         launch_file::write(folder, id, &file)
     };
     let streams = Streams { input: Input::Endless, ..streams };
-    let started = launch::start_with(&program, folder.root(), streams, record);
+    let started = launch::start_with(&program, folder, streams, record);
     if started.is_err() {
         let _ = enforcer.as_ref().and_then(Enforcer::cgroup).map(Cgroup::remove_if_empty);
     }

@@ -33,8 +33,8 @@ pub fn conclude(
         out.is_waiting_long = out.active.is_empty();
         return out.report(status);
     }
-    if let Some(reload) =
-        reload.filter(|(phase, _)| verdict == Verdict::Steady || *phase == Phase::Failed)
+    let is_cause = |phase| phase == Phase::Failed && matches!(verdict, Verdict::Unhealthy { .. });
+    if let Some(reload) = reload.filter(|&(phase, _)| verdict == Verdict::Steady || is_cause(phase))
     {
         return out.report(reload);
     }
