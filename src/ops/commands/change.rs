@@ -27,7 +27,7 @@ use crate::{
         write::{
             batch,
             edit::{self, Count, Edit},
-            environments, launch_check, records, secrets,
+            environments, launch_check, records, relations, secrets,
             staging::Staged,
         },
     },
@@ -220,11 +220,11 @@ async fn commit(
             };
             secrets::record_secrets(run.stack, &checked, &mut after, reads_files, &mut txn).await?;
         }
-        edit::check_relations(run.stack, kind, before, checked, &mut txn).await?;
+        relations::check(run.stack, kind, before, checked, &mut txn).await?;
         txn.expect(keys::record(address), stored.map(|stored| stored.revision));
         let (staged, around) = stage(run, edit, &state, after).await?;
         batch::refuse_if_oversized(run.store(), &staged.changes)?;
-        edit::check_substituted(run.stack, &staged, &mut txn).await?;
+        relations::check_substituted(run.stack, &staged, &mut txn).await?;
         let limited = staged.changes.values().flatten().filter(|it| {
             let before = around.as_ref().unwrap_or(&state).records.get(&it.address);
             before.is_none_or(|before| {

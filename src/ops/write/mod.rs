@@ -8,5 +8,6 @@ pub mod history_writer;
 pub mod launch_check;
 pub mod migration;
 pub mod records;
+pub mod relations;
 pub mod secrets;
 pub mod staging;
