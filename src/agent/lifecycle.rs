@@ -17,6 +17,7 @@ use super::{
     system::RealSystem,
 };
 use crate::{
+    kinds::task::runner,
     model::{EntryId, Phase, ProcessId, text::root_cause},
     ops::{self, Error, Stack},
     os::{
@@ -326,7 +327,7 @@ pub async fn kill_all(folder: &Folder) -> io::Result<Lock> {
             None => os::process::kill_leftovers(&file.process, Reach::Tree).await,
         }
     }
-    crate::kinds::task::runner::stop_all(folder).await;
+    runner::stop_all(folder).await;
     join_all(running.into_iter().map(|process| process.stop(Reach::Tree, Stop::KILL))).await;
     Ok(lock)
 }

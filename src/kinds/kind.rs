@@ -14,6 +14,7 @@ use crate::{
         Address, Fields, Place, Record, Timestamp, fields,
         limits::MAX_RECORD_BYTES,
         place::{CLUSTER, HOST, ON},
+        template::VAR,
         text::suggestion,
     },
     schema::{Checker, Field, Mention, Path, Problem, Schema, Shape, any_text, optional},
@@ -287,7 +288,7 @@ impl dyn Kind + '_ {
                 (!outputs.contains(&output.as_str())).then(missing)
             }
             // The field holds the variable's value, which has a mention of its own.
-            None if mention.address.kind() == crate::model::template::VAR => None,
+            None if mention.address.kind() == VAR => None,
             None => self.incompatibility((ours, mention.path.first()?), &mention.address, theirs),
         };
         Some(Problem { path: mention.path.clone(), message: message? })

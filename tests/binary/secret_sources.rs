@@ -145,6 +145,19 @@ fn the_age_tool_reads_and_writes_the_file() {
 
 #[test]
 #[ignore = "needs etcd"]
+fn a_host_runs_the_secrets_command_itself() {
+    let site = Site::new(&format!("{APP}on = ['host.a']\n[secrets]\ncommand = 'cat vault'\n"));
+    let Site { operator, hosts: [a, ..], .. } = &site;
+    operator.write("vault", "TOKEN=m4rk3r-shared");
+    operator.run("apply --yes").exits(1).says("the secrets command exited with status 1");
+    a.write("vault", "TOKEN=m4rk3r-shared");
+    operator.run("apply --yes").exits(0);
+    assert_eq!(token(a).unwrap(), "m4rk3r-shared");
+    assert!(!site.etcd.ctl("get --prefix /").unwrap().contains("m4rk3r"));
+}
+
+#[test]
+#[ignore = "needs etcd"]
 fn a_host_needs_only_its_own_key() {
     let site = Site::new(&format!("{APP}on = ['host.a']\n[secrets]\nfile = 'secrets.age'\n"));
     let Site { operator, hosts: [a, ..], .. } = &site;
