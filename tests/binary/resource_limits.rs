@@ -4,8 +4,8 @@ use std::{fs, process::Command};
 
 use crate::harness::{BINARY, Project, processes, servers::program, wait_until};
 
-/// Fills memory once the file `grow` exists. `tail` keeps a line that never ends.
-const HOG: &str = "until test -e grow; do sleep 0.02; done; head -c 300000000 /dev/zero | \
+/// Fills memory once it finds the file `grow`. `tail` keeps a line that never ends.
+const HOG: &str = "until rm grow 2>&-; do sleep 0.02; done; head -c 300000000 /dev/zero | \
     { cat; sleep 3600; } | tail -n 1";
 
 #[test]
@@ -19,8 +19,7 @@ fn an_instance_that_passes_its_memory_is_killed_whole_and_says_so() {
     project.write("grow", "");
     let crash = project.wait_for_event("crash", "service.hog[0]");
     assert!(crash["message"].as_str().unwrap().contains("out of memory (32 MiB)"), "{crash}");
-    project.remove("grow");
-    project.run("status").says("out of memory (32 MiB)");
+    wait_until("it says why", || project.run("status").out.contains("out of memory (32 MiB)"));
     project.run("stop hog").exits(0);
     project.wait_until_nothing_runs();
 }

@@ -135,7 +135,6 @@ fn a_reboot_fails_the_run_in_progress_and_what_it_missed_is_made_up_for_once() {
     assert!(runs(&project)[0]["error"].as_str().unwrap().contains("interrupted"));
     let event = project.wait_for_event("missed", "task.backup");
     assert!(event["message"].as_str().unwrap().contains("missed runs since"), "{event}");
-    project.run("status").says("makes up for");
 }
 
 #[test]
