@@ -82,7 +82,11 @@ impl Route<'_> {
         let service = self.service;
         let cause = self.cause(level, &format!("{what}{}", service.version_note(instances)));
         let target = match instances {
-            [] => return service.blame(cause, instances),
+            // The errors of a stopped release show for some seconds after its instances have gone.
+            [] => {
+                let remedy = service.cause.as_ref().and_then(|own| own.remedy.clone());
+                return Cause { remedy, ..service.blame(cause, instances) };
+            }
             [only] if !only.place.is_cluster() => service.address_of(only),
             _ => service.record.address.clone(),
         };
