@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     model::{Fields, SecretSource, fields, template, text},
-    os::{ENVIRONMENT_VARIABLE, Folder, paths},
+    os::{ENVIRONMENT_VARIABLE, Folder},
     runtime::command::CommandLine,
     schema::{Checker, Problem, Schema, Shape, non_empty, optional},
     secrets::encrypted,
@@ -68,8 +68,8 @@ impl Settings {
         let (Self::File { file, .. }, Some(overlay)) = (self, folder.overlay_name()) else {
             return Ok(());
         };
-        let whole = |file: &str| paths::resolve_links(&paths::tidy(&folder.root().join(file)));
-        let has_it = |other: &Folder| matches!(Self::load(other), Ok(Some(Self::File { file: theirs, .. })) if whole(&theirs) == whole(file));
+        let ours = folder.resolve(file);
+        let has_it = |other: &Folder| matches!(Self::load(other), Ok(Some(Self::File { file: theirs, .. })) if folder.resolve(&theirs) == ours);
         folder.other_environments().into_iter().find(has_it).map_or(Ok(()), |other| {
             let owner = text::environment(other.environment());
             Err(format!("{file} has the secrets of {owner}; name another file in {overlay}"))

@@ -137,12 +137,15 @@ impl Folder {
         self.root.join(self.dotenv_name())
     }
 
+    /// Returns a path from this folder with `..` and links resolved, so that two spellings of one
+    /// file are equal.
+    pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
+        paths::resolve_links(&paths::tidy(&self.root.join(path)))
+    }
+
     /// Returns the file that an `env_file` path means. `.env` stands for the environment's own.
     pub fn env_file(&self, path: &Path) -> PathBuf {
-        let (whole, default) = (self.root.join(path), self.root.join(DOTENV));
-        let is_default =
-            || paths::resolve_links(&paths::tidy(&whole)) == paths::resolve_links(&default);
-        if self.environment.is_some() && is_default() {
+        if self.environment.is_some() && self.resolve(path) == self.resolve(DOTENV) {
             self.dotenv_name().into()
         } else {
             path.to_owned()

@@ -24,7 +24,7 @@ use crate::{
         error::Result,
         source::{Location, Source},
     },
-    os::{Folder, paths},
+    os::Folder,
     schema::Problem,
     store::{Range, Sqlite, State, keys},
 };
@@ -156,8 +156,7 @@ fn resources(folder: &Folder, kinds: &Kinds, specs: &Specs) -> Resources {
             }
             match address.kind() {
                 file::KIND if host.is_none() && !kind.claims(address, spec).is_empty() => {
-                    let path = folder.root().join(spec["path"].as_str().unwrap_or_default());
-                    let path = paths::resolve_links(&paths::tidy(&path));
+                    let path = folder.resolve(spec["path"].as_str().unwrap_or_default());
                     let shown = path.strip_prefix(folder.root()).unwrap_or(&path).display();
                     add("path", format!("the file {shown}"), true, None);
                 }
