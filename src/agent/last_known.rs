@@ -82,7 +82,7 @@ impl LastKnown {
                 .map(|binding| RouteBinding { members: Endpoints::new(), ..binding });
             let balancer = entry.address.part().unwrap_or_default().to_owned();
             let binding =
-                binding.and_then(|binding| KnownBinding::of(state, here, &entry.address, binding));
+                binding.map(|binding| KnownBinding::of(state, here, &entry.address, binding));
             known.balancers.entry(balancer).or_default().extend(binding);
         }
         known
@@ -131,11 +131,14 @@ impl LastKnown {
 }
 
 impl KnownBinding {
-    fn of(state: &State, here: &Here, address: &Address, binding: RouteBinding) -> Option<Self> {
-        let service = Address::new(service::KIND, &binding.service).ok()?;
+    fn of(state: &State, here: &Here, address: &Address, binding: RouteBinding) -> Self {
+        let service = Address::new(service::KIND, &binding.service).ok();
         let mut known =
             Self { address: address.clone(), binding, own: Vec::new(), others: Vec::new() };
-        for entry in state.parts(&service).filter(|it| it.step.is_none() && it.problems.is_empty())
+        for entry in service
+            .iter()
+            .flat_map(|it| state.parts(it))
+            .filter(|it| it.step.is_none() && it.problems.is_empty())
         {
             let in_cluster = state
                 .cluster_reports
@@ -154,7 +157,7 @@ impl KnownBinding {
                 _ => {}
             }
         }
-        Some(known)
+        known
     }
 
     async fn fill(

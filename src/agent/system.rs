@@ -17,7 +17,7 @@ use crate::{
     drivers::balancer::{BalancerDriver, Spec},
     model::{Address, Endpoints, ProcessId, Revision, Timestamp},
     monitor::Event,
-    os::{self, Folder, clock, files, port},
+    os::{self, Folder, clock, current_process, files, port},
 };
 
 /// Keeps other agents on this machine from choosing a port, until it is dropped.
@@ -36,6 +36,16 @@ pub trait System: Send + Sync {
 
     /// Checks that a server could listen on the address.
     fn check_port(&self, address: SocketAddr) -> io::Result<()>;
+
+    /// Identifies the binary that this agent starts balancers with.
+    fn build(&self) -> &str {
+        current_process::build()
+    }
+
+    /// Returns whether a new balancer could copy the listening sockets of this process.
+    fn can_copy_sockets(&self, _process: &ProcessId) -> bool {
+        false
+    }
 
     /// Replaces a private file, and returns once it is on disk.
     async fn write_file(&self, path: PathBuf, content: Vec<u8>) -> io::Result<()>;
@@ -110,6 +120,10 @@ impl System for RealSystem {
 
     fn check_port(&self, address: SocketAddr) -> io::Result<()> {
         port::check(address)
+    }
+
+    fn can_copy_sockets(&self, process: &ProcessId) -> bool {
+        port::may_copy_from(process.pid)
     }
 
     async fn write_file(&self, path: PathBuf, content: Vec<u8>) -> io::Result<()> {

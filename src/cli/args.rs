@@ -1,6 +1,6 @@
 //! Command-line arguments and their `--help` text.
 
-use std::{ffi::OsString, net::SocketAddr, path::PathBuf};
+use std::{ffi::OsString, path::PathBuf};
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use serde_json::Value;
@@ -195,6 +195,20 @@ pub enum Command {
         #[command(flatten)]
         expected: Expectation,
     },
+    /// Hold a route's requests until `resume`, each for up to its `pause_timeout`
+    Pause {
+        /// The route
+        name: String,
+        #[command(flatten)]
+        expected: Expectation,
+    },
+    /// Let a paused route's requests go on
+    Resume {
+        /// The route
+        name: String,
+        #[command(flatten)]
+        expected: Expectation,
+    },
     /// Run a task now, or a command with the folder, environment and user of a service or task
     Run {
         /// A service or a task; web[2] picks the host of that instance
@@ -301,12 +315,7 @@ pub enum Command {
     /// Print a JSON Schema of the manifest, for editors
     Schema,
     #[command(hide = true)]
-    Proxy {
-        #[arg(long)]
-        listen: SocketAddr,
-        #[arg(long)]
-        control: PathBuf,
-    },
+    Proxy(crate::proxy::Options),
     #[command(hide = true, subcommand)]
     Sample(Sample),
     #[command(hide = true)]

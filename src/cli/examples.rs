@@ -26,6 +26,8 @@ const EXAMPLES: &[(&str, &[&str])] = &[
         ],
     ),
     ("reload", &["trueup reload db"]),
+    ("pause", &["trueup pause shop && trueup restart web; trueup resume shop"]),
+    ("resume", &["trueup resume shop"]),
     ("validate", &["trueup validate", "trueup -e staging validate --json"]),
     (
         "plan",

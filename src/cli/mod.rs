@@ -47,9 +47,7 @@ pub fn main() -> ExitCode {
         Cli::from_arg_matches(&given).unwrap_or_else(|error| error.exit());
     let only_prints = command.as_ref().is_some_and(Command::only_prints);
     let mut runtime = match command {
-        None | Some(Command::Demo(_) | Command::Proxy { .. }) => {
-            tokio::runtime::Builder::new_multi_thread()
-        }
+        None | Some(Command::Demo(_)) => tokio::runtime::Builder::new_multi_thread(),
         Some(_) => tokio::runtime::Builder::new_current_thread(),
     };
     runtime.thread_keep_alive(THREAD_KEEP_ALIVE);
@@ -122,11 +120,9 @@ async fn dispatch(
         Some(Command::Agent { host, until_idle, take_over }) => {
             return run_agent(options, host.as_ref(), AgentOptions { take_over, until_idle }).await;
         }
-        Some(Command::Proxy { listen, control }) => {
+        Some(Command::Proxy(asked)) => {
             start_log();
-            return done(
-                proxy::run(listen, &control, &signals::stop_requests(false).map_err(failed)?).await,
-            );
+            return done(proxy::run(asked, &signals::stop_requests(false).map_err(failed)?).await);
         }
         Some(Command::Sample(sample)) => return done(demo::serve(sample).await),
         Some(Command::LogWriter) => {
@@ -157,6 +153,8 @@ async fn dispatch(
             change(name.to_owned(), Edit::Restart(index), expected)
         }
         Some(Command::Reload { name, expected }) => change(name, Edit::Reload, expected),
+        Some(Command::Pause { name, expected }) => change(name, Edit::Pause, expected),
+        Some(Command::Resume { name, expected }) => change(name, Edit::Resume, expected),
         Some(Command::Delete { address, expected }) => {
             Request::Delete { names: vec![address], guard: expected.into() }
         }

@@ -69,6 +69,7 @@ fn print_status(status: &Status) {
     print_processes(status);
     print_tasks(status);
     print_routes(status);
+    print_certificates(status);
     print_traffic(status);
     print_rollouts(status);
     print_autoscalers(status);
@@ -182,6 +183,7 @@ fn print_processes(status: &Status) {
                 state.to_owned(),
                 or_dash(balancer.pid),
                 or_dash(balancer.url.as_ref().or(balancer.at.as_ref())),
+                balancer.tls_url.clone().unwrap_or_default(),
             ],
         )
     });
@@ -194,7 +196,9 @@ fn print_routes(status: &Status) {
         let (severity, all) = match &route.merged {
             Merged::Serving(endpoints) => (
                 Severity::Plain,
-                format!("{} on all: {}", endpoints.len(), text::listed(endpoints)),
+                route.instead.clone().unwrap_or_else(|| {
+                    format!("{} on all: {}", endpoints.len(), text::listed(endpoints))
+                }),
             ),
             Merged::Unknown(names) => {
                 (Severity::Warning, format!("unknown: no answer from {}", text::listed(names)))
@@ -205,14 +209,36 @@ fn print_routes(status: &Status) {
         rows.extend(route.balancers.iter().map(|target| {
             let serving: usize =
                 target.serving.iter().flatten().map(|(_, ports)| ports.len()).sum();
+            let serving =
+                if route.instead.is_some() { "ok".to_owned() } else { serving.to_string() };
             let (severity, result) = target
                 .error
                 .clone()
-                .map_or((Severity::Plain, serving.to_string()), |error| (Severity::Bad, error));
+                .map_or((Severity::Plain, serving), |error| (Severity::Bad, error));
             (severity, vec![format!("  {}", target.name), result])
         }));
     }
     section(&["ROUTE", "SERVING"], rows);
+}
+
+fn print_certificates(status: &Status) {
+    let rows = status.routes.iter().flat_map(|route| {
+        route.certificates.iter().map(|view| {
+            let severity = view
+                .trouble(status.time())
+                .map_or(Severity::Plain, |(level, _)| render::level_severity(level));
+            let left = view.expires_at.map(|at| text::age(at.since(status.time())));
+            let cells = [
+                view.host.clone(),
+                route.address.to_string(),
+                or_dash(view.issuer.as_ref()),
+                or_dash(view.expires_at),
+                or_dash(left),
+            ];
+            (severity, cells.into_iter().chain(view.error.clone()).collect())
+        })
+    });
+    section(&["CERTIFICATE", "ROUTE", "ISSUER", "EXPIRES (UTC)", "LEFT"], rows.collect());
 }
 
 fn print_traffic(status: &Status) {

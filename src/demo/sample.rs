@@ -65,9 +65,10 @@ pub async fn serve(sample: Sample) -> io::Result<()> {
         fs::create_dir_all(data)?;
     }
     let host = env::var("HOST").ok().and_then(|host| host.parse::<IpAddr>().ok());
-    let listener =
-        os::port::socket_for(host.map_or(service::endpoint(port), |ip| (ip, port).into()))?
-            .listen(1024)?;
+    let listener = tokio::net::TcpListener::from_std(os::port::listen(
+        host.map_or(service::endpoint(port), |ip| (ip, port).into()),
+        &[],
+    )?)?;
     log(&format!("listening on port {port}"));
     let sample = Arc::new(sample);
     loop {

@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// The inputs that restart a built-in balancer's process when they change.
-pub const LAUNCH_FIELDS: &[&str] = &["kind", "listen", "restarts"];
+pub const LAUNCH_FIELDS: &[&str] = &["kind", "listen", "tls_listen", "restarts"];
 
 pub struct Balancer(pub Folder);
 
@@ -40,7 +40,9 @@ impl Provider for Balancer {
     }
 
     fn keeps_outputs(&self, _: &Fields, edits: &[Difference]) -> bool {
-        edits.iter().all(|edit| !["kind", "listen", "on"].contains(&edit.field.as_str()))
+        edits
+            .iter()
+            .all(|edit| !["kind", "listen", "tls_listen", "on"].contains(&edit.field.as_str()))
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
@@ -62,7 +64,11 @@ impl Kind for Balancer {
     }
 
     fn outputs(&self, spec: &Fields) -> Outputs {
-        Outputs::named(if is_builtin(spec) { &["listen", "port", "url"] } else { &[] })
+        Outputs::named(match (is_builtin(spec), spec.contains_key("tls_listen")) {
+            (true, true) => &["listen", "port", "url", "tls_listen", "tls_port", "tls_url"],
+            (true, false) => &["listen", "port", "url"],
+            (false, _) => &[],
+        })
     }
 
     fn needs_agent(&self, spec: &Fields) -> bool {
@@ -77,20 +83,22 @@ impl Kind for Balancer {
     }
 
     fn listens(&self, spec: &Fields, _: Option<IpAddr>) -> Vec<(&'static str, SocketAddr)> {
-        let listen = spec.get("listen").and_then(|it| it.as_str()?.parse::<SocketAddr>().ok());
-        listen.filter(|it| it.port() != 0).map(|it| ("listen", it)).into_iter().collect()
+        let fixed = |field| Some((field, spec.get(field)?.as_str()?.parse::<SocketAddr>().ok()?));
+        ["listen", "tls_listen"]
+            .into_iter()
+            .filter_map(fixed)
+            .filter(|(_, it)| it.port() != 0)
+            .collect()
     }
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
-        let claim = |spec: Spec| match spec {
-            Spec::Builtin { listen, .. } if listen.port() != 0 => {
-                Some(("listen".to_owned(), builtin::reachable(listen).to_string()))
-            }
-            _ => spec
-                .place()
-                .map(|(field, place)| (field.to_owned(), format!("the balancer at {place}"))),
-        };
-        fields::parse(spec).ok().and_then(claim).into_iter().collect()
+        let port =
+            |(field, listen): (&str, _)| (field.to_owned(), builtin::reachable(listen).to_string());
+        let parsed = fields::parse::<Spec>(spec).ok();
+        let place = parsed.as_ref().and_then(Spec::place);
+        let place =
+            place.map(|(field, place)| (field.to_owned(), format!("the balancer at {place}")));
+        self.listens(spec, None).into_iter().map(port).chain(place).collect()
     }
 }
 
@@ -116,6 +124,12 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
             "builtin: the IP address and port to listen on; port 0 picks a free port.",
             Shape::custom(BaseType::Text, listen),
         ),
+        optional(
+            "tls_listen",
+            "builtin: the IP address and port for HTTPS; port 0 picks a free port.",
+            Shape::custom(BaseType::Text, listen),
+        ),
+        optional("acme", "builtin: where routes with tls = \"auto\" get their certificates.", acme()),
         optional(
             "trusted_proxies",
             "builtin: the addresses or networks whose X-Forwarded-* headers are trusted and forwarded.",
@@ -168,9 +182,35 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
     ])
 });
 
+fn acme() -> Shape {
+    let email = Shape::text(|text| match text.split_once('@') {
+        Some((user, domain))
+            if !user.is_empty() && domain.contains('.') && !text.contains([' ', ',', ':']) =>
+        {
+            Ok(())
+        }
+        _ => Err("must be one email address".to_owned()),
+    });
+    let directory = Shape::text(|text| match text.parse::<http::Uri>() {
+        Ok(url) if url.scheme_str() == Some("https") => Ok(()),
+        _ => Err("must be a URL that starts with https://".to_owned()),
+    });
+    Shape::table([
+        optional("email", "The address at which the authority can reach you.", email).literal(),
+        optional("directory", "The ACME server's URL. Defaults to Let's Encrypt.", directory)
+            .literal(),
+        optional(
+            "ca",
+            "A PEM file with the authority that signed the ACME server's own certificate.",
+            non_empty(),
+        )
+        .literal(),
+    ])
+}
+
 /// Each kind with its required and optional fields.
 pub const BY_KIND: [(&str, &[&str], &[&str]); 4] = [
-    ("builtin", &["listen"], &["trusted_proxies", "access_log"]),
+    ("builtin", &["listen"], &["tls_listen", "acme", "trusted_proxies", "access_log"]),
     ("haproxy", &["socket"], &["path", "never_reloaded", "options", "drain_wait"]),
     ("caddy", &["admin"], &["drain_wait"]),
     ("file", &["path", "line"], &["empty", "check", "reload", "drain_wait"]),

@@ -186,8 +186,8 @@ pub trait Kind: Provider {
         (_address, _spec): (&Address, &Fields),
         _other: &Address,
         _theirs: &Fields,
-    ) -> Option<Claim> {
-        None
+    ) -> Vec<Claim> {
+        Vec::new()
     }
 
     /// Refreshes the record's extra inputs that come from files on this machine.

@@ -13,7 +13,7 @@ use crate::{
         template::{self, Reference},
         text,
     },
-    schema::{Mention, Path, Problem, Schema, Shape},
+    schema::{BaseType, Mention, Path, Problem, Schema, Shape},
 };
 
 /// Returns the references in a text, or in a list of texts.
@@ -63,8 +63,18 @@ pub fn filled(template: &Value, values: &Values) -> Result<Option<Value>, String
 fn find(schema: &Schema, prefix: &str, given: &Fields, found: &mut Fields) {
     for (field, value) in given.iter().filter_map(|(name, it)| Some((schema.field(name)?, it))) {
         let name = || format!("{prefix}{}", field.name);
-        if let (Shape::Table(inner), Value::Object(table)) = (&field.shape, value) {
+        if let (Shape::Table(inner) | Shape::ChoiceOrTable(_, inner), Value::Object(table)) =
+            (&field.shape, value)
+        {
             find(inner, &(name() + "."), &table.into(), found);
+            continue;
+        }
+        if let (true, Shape::Map(..), Value::Object(table)) =
+            (field.is_literal, &field.shape, value)
+        {
+            let used =
+                table.iter().filter(|(_, it)| references(it).is_ok_and(|all| !all.is_empty()));
+            found.extend(used.map(|(key, it)| (format!("{}.{key}", name()), it.clone())));
             continue;
         }
         let is_template = match references(value) {
@@ -93,7 +103,7 @@ impl dyn Kind + '_ {
             let path = path_of(field);
             let is_list = matches!(
                 self.schema().shape_at(&path),
-                Some(Shape::List(_) | Shape::Places { .. })
+                Some(Shape::List(_) | Shape::Places { .. } | Shape::Custom(BaseType::Texts, _))
             );
             match filled(template, values) {
                 Ok(Some(Value::String(text))) if is_list => {

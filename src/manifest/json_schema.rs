@@ -101,6 +101,12 @@ fn shape_schema(shape: &Shape) -> Value {
             json!({ "type": "object", "additionalProperties": shape_schema(value) })
         }
         Shape::Table(inner) => table(inner),
+        Shape::ChoiceOrTable(choices, inner) => {
+            json!({ "anyOf": [{ "enum": choices }, table(inner)] })
+        }
+        Shape::Custom(BaseType::Texts, _) => {
+            json!({ "type": ["string", "array"], "items": { "type": "string" } })
+        }
         Shape::Command | Shape::Paths => {
             json!({ "type": ["string", "array"], "items": scalar(), "minItems": 1 })
         }

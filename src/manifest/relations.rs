@@ -8,9 +8,9 @@ use std::{
 
 use crate::{
     engine::graph,
-    kinds::{Checked, Kind, Kinds, host, service, var},
+    kinds::{Checked, Kind, Kinds, host, route, service, var},
     model::{
-        Address, Place,
+        Address, Fields, Place,
         limits::{MAX_RECORD_BYTES, MAX_STACK_BYTES, RECORD_TOO_LARGE, stack_too_large},
         place::{HOST, ON},
         text,
@@ -56,10 +56,10 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
         }
         let mut reported = BTreeSet::new();
         let on_others = checked.mentions.iter().filter_map(|Mention { address: other, .. }| {
-            kind.claims_on((address, &checked.spec), other, &specs.get(other)?.spec)
+            Some(kind.claims_on((address, &checked.spec), other, &specs.get(other)?.spec))
         });
         for (field, thing) in
-            kind.placed_claims(address, &checked.spec).into_iter().chain(on_others)
+            kind.placed_claims(address, &checked.spec).into_iter().chain(on_others.flatten())
         {
             let owner = *claimed.entry(thing.clone()).or_insert(address);
             if owner != address && reported.insert(field.clone()) {
@@ -136,9 +136,19 @@ fn port_taken<'a>(
         wide == ip || (wide.is_unspecified() && (wide.is_ipv6() || ip.is_ipv4()))
     };
     let (spec, mut found) = (&specs[address].spec, None);
-    let named = Place::named_in(spec);
-    let unplaced = named.is_empty().then_some(None);
-    for place in named.into_iter().filter(Place::is_host).map(Some).chain(unplaced) {
+    let places = |spec: &Fields| {
+        let named = Place::named_in(spec);
+        let unplaced = named.is_empty().then_some(None);
+        named.into_iter().filter(Place::is_host).map(Some).chain(unplaced)
+    };
+    // A route listens wherever its balancers are.
+    let owners: Vec<_> = match address.kind() {
+        route::KIND => {
+            route::balancers(spec).filter_map(|it| Some(&specs.get(&it)?.spec)).collect()
+        }
+        _ => vec![spec],
+    };
+    for place in owners.into_iter().flat_map(places) {
         let ip = place.as_ref().and_then(|it| host::address(&specs.get(it.address())?.spec));
         for (field, listen) in kind.listens(spec, ip) {
             let (ip, holders) = (

@@ -2,6 +2,7 @@
 
 mod address;
 pub mod alert;
+pub mod certificate;
 mod cluster_report;
 mod entry;
 mod field_map;

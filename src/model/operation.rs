@@ -70,6 +70,8 @@ pub enum Verb {
     Stop,
     Restart,
     Reload,
+    Pause,
+    Resume,
     /// A run of a task that an operator asked for.
     Run,
     Delete,
@@ -120,6 +122,8 @@ impl Verb {
             Self::Stop => "stop",
             Self::Restart => "restart",
             Self::Reload => "reload",
+            Self::Pause => "pause",
+            Self::Resume => "resume",
             Self::Run => "run",
             Self::Delete => "delete",
             Self::Destroy => "destroy",

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Address, Endpoints, Hash, Id, Place, Revision, Timestamp};
+use super::{
+    Address, Endpoints, Hash, Id, Place, Revision, Timestamp, certificate::ServedCertificate,
+};
 
 /// Identifies one process permanently, unlike a pid, which can be reused.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -205,6 +207,11 @@ pub struct TargetReport {
     pub destroy: Endpoints,
     /// If set, the sets above are meaningless, unless a check filled them.
     pub error: Option<String>,
+    /// What keeps the route from working on a built-in balancer, whatever members it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub certificates: Vec<ServedCertificate>,
 }
 
 impl TargetReport {
@@ -220,6 +227,8 @@ impl TargetReport {
             create: Endpoints::new(),
             destroy: Endpoints::new(),
             error: None,
+            problem: None,
+            certificates: Vec::new(),
         }
     }
 

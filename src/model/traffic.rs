@@ -167,6 +167,25 @@ pub struct PoolTraffic {
     pub members: BTreeMap<SocketAddr, Reading>,
 }
 
+impl Reading {
+    fn add(&mut self, other: &Self) {
+        other.counts.iter().for_each(|counts| self.counts.get_or_insert_default().add(counts));
+        self.in_flight += other.in_flight;
+        self.backlog.sent += other.backlog.sent;
+        self.backlog.waiting += other.backlog.waiting;
+    }
+}
+
+impl PoolTraffic {
+    /// Adds what another process of the same balancer has counted.
+    pub fn add(&mut self, other: Self) {
+        self.total.add(&other.total);
+        for (member, reading) in other.members {
+            self.members.entry(member).or_default().add(&reading);
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -17,10 +17,13 @@ pub enum EventKind {
     /// Any other change by an operator.
     Change,
     Crash,
-    /// A process could not be started, a task's run failed, or an alert could not be delivered.
+    /// A process could not be started, a task's run or an order for a certificate failed, or an
+    /// alert could not be delivered.
     Failed,
     Restart,
     Reload,
+    /// A certificate was issued or renewed.
+    Certificate,
     /// A scheduled run was not started at its time.
     Missed,
     Unhealthy,

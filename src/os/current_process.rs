@@ -1,8 +1,10 @@
-//! This process's own limits, name and session.
+//! This process's own limits, name, session and build.
 
-use std::{ffi::CStr, os::fd::AsRawFd, sync::OnceLock};
+use std::{ffi::CStr, fs::File, io::Read, os::fd::AsRawFd, sync::OnceLock};
 
 use rustix::process::{self as sys, Resource};
+
+use crate::model::Hash;
 
 static FIRST_FILE_LIMIT: OnceLock<Option<u64>> = OnceLock::new();
 
@@ -21,7 +23,7 @@ pub fn file_limit() -> u64 {
 /// Returns an upper bound on how many more files this process may open. Relies on a new file
 /// getting the lowest free number.
 pub fn files_left() -> u64 {
-    let next = std::fs::File::open("/dev/null").map(|file| file.as_raw_fd().cast_unsigned());
+    let next = File::open("/dev/null").map(|file| file.as_raw_fd().cast_unsigned());
     next.map_or(0, |next| file_limit().saturating_sub(next.into()))
 }
 
@@ -44,4 +46,16 @@ pub fn show_as(name: &CStr) {
 /// Leaves the terminal's session, so that neither Ctrl-C nor a hang-up reaches this process.
 pub fn detach() {
     let _ = rustix::process::setsid();
+}
+
+/// Identifies the running binary by its size and its first page, where the linker puts the build id.
+pub fn build() -> &'static str {
+    static BUILD: OnceLock<String> = OnceLock::new();
+    let read = || {
+        let file = File::open("/proc/self/exe").ok()?;
+        let mut start = file.metadata().ok()?.len().to_be_bytes().to_vec();
+        file.take(4096).read_to_end(&mut start).ok()?;
+        Some(format!("{} {:.16}", env!("CARGO_PKG_VERSION"), Hash::of_bytes(&start)))
+    };
+    BUILD.get_or_init(|| read().unwrap_or_default())
 }

@@ -62,13 +62,17 @@ pub struct Program {
     /// A start sets only `open_files`. The rest needs an [`Enforcer`](super::limits::Enforcer).
     #[serde(default, skip_serializing_if = "ResourceLimits::is_unset")]
     pub limits: ResourceLimits,
+    /// Whether it keeps the capability to listen on ports below 1024, if its parent has that. Others
+    /// lose it, because their user could not inspect or debug them otherwise.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_use_low_ports: bool,
 }
 
 impl Program {
     /// Creates a program that runs in the launch folder, with no extra variables.
     pub fn new(argv: Vec<String>) -> Self {
         let (env, user, part_of, limits) = Default::default();
-        Self { argv, dir: ".".into(), env, user, part_of, limits }
+        Self { argv, dir: ".".into(), env, user, part_of, limits, may_use_low_ports: false }
     }
 
     /// Creates a program that runs this binary with a subcommand.
@@ -179,6 +183,7 @@ impl Program {
             user,
             file_limit: current_process::first_file_limit(),
             open_files: self.limits.open_files,
+            may_use_low_ports: self.may_use_low_ports,
         })
     }
 

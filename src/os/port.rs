@@ -1,17 +1,21 @@
-//! Finds free TCP ports, and the process that uses a port.
+//! Finds free TCP ports, listens on them, and finds the process that uses a port.
 
 use std::{
     collections::BTreeSet,
     fs, io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     ops::Range,
     os::{
+        fd::OwnedFd,
         linux::net::SocketAddrExt,
         unix::net::{self, UnixDatagram},
     },
 };
 
-use tokio::net::TcpSocket;
+use rustix::{
+    net::{AddressFamily, SocketFlags, SocketType, sockopt},
+    process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open},
+};
 
 use super::process_scan;
 use crate::model::text::root_cause;
@@ -19,6 +23,10 @@ use crate::model::text::root_cause;
 /// The range for automatic ports. It is below the kernel's ephemeral range, where an outgoing
 /// connection could take a port while its instance starts or restarts.
 pub const AUTOMATIC: Range<u16> = 20000..32768;
+
+/// Linux reserves the ports below this one for processes with a capability.
+pub const FIRST_UNPRIVILEGED: u16 = 1024;
+const BACKLOG: i32 = 4096;
 
 /// Prevents every other trueup on this machine from choosing the port, for as long as it is held.
 /// It is a name in the abstract socket namespace, and accepts nothing from the network.
@@ -47,12 +55,17 @@ pub fn reserve_free(ip: IpAddr) -> io::Result<Reservation> {
 /// Checks that a server could listen on `address`. Binds without listening, so it does not disturb
 /// other processes.
 pub fn check(address: SocketAddr) -> io::Result<()> {
-    socket_for(address).map(drop)
+    bind(address, false).map(drop)
 }
 
 /// Explains why nothing can listen on `address`, naming the process that uses it if this user may
 /// see that.
 pub fn refusal(address: SocketAddr, error: &io::Error) -> String {
+    if error.kind() == io::ErrorKind::PermissionDenied && address.port() < FIRST_UNPRIVILEGED {
+        return format!(
+            "cannot listen on {address}: a port below {FIRST_UNPRIVILEGED} needs the capability CAP_NET_BIND_SERVICE, which the agent has if systemd runs it with the unit that `trueup unit` prints"
+        );
+    }
     let holder =
         (error.kind() == io::ErrorKind::AddrInUse).then(|| holder(address.port())).flatten();
     let by = holder.map(|(pid, name)| format!(", by {name} (pid {pid})")).unwrap_or_default();
@@ -113,9 +126,55 @@ fn holder(port: u16) -> Option<(i32, String)> {
     Some((pid, fs::read_to_string(format!("/proc/{pid}/comm")).ok()?.trim_end().to_owned()))
 }
 
-pub fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
+fn bind(address: SocketAddr, shares_port: bool) -> io::Result<OwnedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    sockopt::set_socket_reuseport(&socket, shares_port)?;
+    rustix::net::bind(&socket, &address)?;
     Ok(socket)
+}
+
+/// Returns a non-blocking socket that listens on `address`. `earlier` are sockets that are about to
+/// be closed. One of them is used if it has the address, and is no obstacle if it has only the port.
+pub fn listen(address: SocketAddr, earlier: &[&TcpListener]) -> io::Result<TcpListener> {
+    let is_at =
+        |it: &TcpListener, test: &dyn Fn(SocketAddr) -> bool| it.local_addr().is_ok_and(test);
+    if let Some(same) = earlier.iter().find(|it| is_at(it, &|at| at == address)) {
+        return same.try_clone();
+    }
+    let rivals: Vec<_> =
+        earlier.iter().filter(|it| is_at(it, &|at| at.port() == address.port())).collect();
+    rivals.iter().try_for_each(|rival| sockopt::set_socket_reuseport(rival, true))?;
+    let socket = bind(address, !rivals.is_empty())?;
+    // Accepted connections inherit keepalive, which detects a client that vanishes during a stream
+    // or WebSocket.
+    sockopt::set_socket_keepalive(&socket, true)?;
+    rustix::net::listen(&socket, BACKLOG)?;
+    sockopt::set_socket_reuseport(&socket, false)?;
+    Ok(socket.into())
+}
+
+fn open_process(pid: i32) -> io::Result<OwnedFd> {
+    Ok(pidfd_open(Pid::from_raw(pid).ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?)
+}
+
+/// Returns whether [`listeners_of`] is allowed, for which this process must be able to trace the other.
+pub fn may_copy_from(pid: i32) -> bool {
+    open_process(pid).is_ok_and(|it| pidfd_getfd(it, 0, PidfdGetfdFlags::empty()).is_ok())
+}
+
+/// Copies another process's listening TCP sockets.
+pub fn listeners_of(pid: i32) -> io::Result<Vec<TcpListener>> {
+    let process = open_process(pid)?;
+    let listening = sockets().into_iter().filter(|row| row.state == LISTENING);
+    let names: BTreeSet<_> = listening.map(|row| format!("socket:[{}]", row.inode)).collect();
+    let open = fs::read_dir(format!("/proc/{pid}/fd"))?.flatten();
+    open.filter(|fd| {
+        fs::read_link(fd.path()).is_ok_and(|it| names.contains(&*it.to_string_lossy()))
+    })
+    .filter_map(|fd| fd.file_name().to_str()?.parse().ok())
+    .map(|fd| Ok(pidfd_getfd(&process, fd, PidfdGetfdFlags::empty())?.into()))
+    .collect()
 }

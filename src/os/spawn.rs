@@ -25,7 +25,11 @@ use nix::{
     libc,
     sys::signal::{SigSet, SigmaskHow},
 };
-use rustix::{io::Errno, process as sys, stdio};
+use rustix::{
+    io::Errno,
+    process as sys, stdio,
+    thread::{CapabilitySet, configure_capability_in_ambient_set},
+};
 
 use super::{account::Credentials, child::Child, current_process, process, process_scan, signals};
 use crate::model::ProcessId;
@@ -43,6 +47,7 @@ pub(super) struct Image {
     /// The soft limit on open files, unless `open_files` sets both limits.
     pub file_limit: Option<u64>,
     pub open_files: Option<u64>,
+    pub may_use_low_ports: bool,
 }
 
 /// The stage at which starting the program failed.
@@ -147,6 +152,9 @@ impl ChildArgs<'_> {
         }
         if let Some(Err(errno)) = user.as_ref().map(Credentials::assume) {
             return (Stage::Become, errno);
+        }
+        if !self.image.may_use_low_ports {
+            let _ = configure_capability_in_ambient_set(CapabilitySet::NET_BIND_SERVICE, false);
         }
         signals::reset_all();
         let mut found = Errno::NOENT;

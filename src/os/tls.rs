@@ -1,6 +1,6 @@
-//! Explains TLS certificate errors to an operator.
+//! Reads certificates, and explains TLS certificate errors to an operator.
 
-use std::{error::Error, io, iter, path::Path, sync::Arc};
+use std::{error::Error, io, iter, net::IpAddr, path::Path, sync::Arc};
 
 use rustls::{
     AlertDescription as Alert, CertificateError as Flaw, RootCertStore,
@@ -9,7 +9,58 @@ use rustls::{
     server::WebPkiClientVerifier,
 };
 
-use crate::model::text::{brief, root_cause};
+use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
+
+use crate::model::{
+    Timestamp,
+    text::{brief, root_cause, shorten},
+};
+
+/// What a certificate says about itself.
+pub struct Details {
+    /// Its host names, wildcards and IP addresses.
+    pub names: Vec<String>,
+    pub issuer: String,
+    pub starts: Timestamp,
+    pub expires: Timestamp,
+}
+
+impl Details {
+    pub fn of(certificate: &[u8]) -> Option<Self> {
+        let (_, certificate) = X509Certificate::from_der(certificate).ok()?;
+        let name = |name: &GeneralName| match *name {
+            GeneralName::DNSName(name) => Some(name.to_ascii_lowercase()),
+            GeneralName::IPAddress(bytes) => {
+                let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+                Some(v4.or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()?.to_string())
+            }
+            _ => None,
+        };
+        let names = certificate.subject_alternative_name().ok()?;
+        let (issuer, validity) = (certificate.issuer(), certificate.validity());
+        let issuer = issuer.iter_organization().chain(issuer.iter_common_name()).next();
+        let [starts, expires] = [validity.not_before, validity.not_after]
+            .map(|time| Timestamp(u64::try_from(time.timestamp()).unwrap_or(0) * 1000));
+        Some(Self {
+            names: names.iter().flat_map(|it| &it.value.general_names).filter_map(name).collect(),
+            issuer: shorten(issuer.and_then(|it| it.as_str().ok()).unwrap_or("unknown"), 60),
+            starts,
+            expires,
+        })
+    }
+
+    /// Returns whether it is for this host or wildcard. Clients differ on one that lists no names.
+    pub fn covers(&self, host: &str) -> bool {
+        let parent = host.split_once('.').map(|(_, parent)| parent);
+        let is_for =
+            |name: &String| name == host || (parent.is_some() && name.strip_prefix("*.") == parent);
+        self.names.is_empty() || self.names.iter().any(is_for)
+    }
+
+    pub fn has_ip_address(&self) -> bool {
+        self.names.iter().any(|name| name.parse::<IpAddr>().is_ok())
+    }
+}
 
 /// Finds the rustls error in a chain of causes. An `io::Error` needs special handling, because its
 /// `source` skips the error that it wraps.

@@ -19,7 +19,7 @@ use serde::Serialize;
 use super::request::Request;
 use crate::{
     model::text,
-    os::{ENVIRONMENT_VARIABLE, Folder, clock},
+    os::clock,
     secrets::{Keys, Reader, Used, Vault},
 };
 
@@ -59,7 +59,7 @@ impl AccessLog {
 
     pub fn write(
         &self,
-        (request, client): (&Request, IpAddr),
+        request: &Request,
         instance: Option<SocketAddr>,
         status: u16,
         took: Duration,
@@ -81,7 +81,7 @@ impl AccessLog {
             status,
             ms: (took.as_secs_f64() * 1e4).round() / 10.0,
             host: text::shorten(request.host, 2 * MAX_CHARS),
-            client: client.to_canonical(),
+            client: request.peer.ip,
             instance,
         };
         if writer.try_send(line).is_err() {
@@ -91,8 +91,7 @@ impl AccessLog {
 }
 
 fn write_all(lines: &Receiver<Line>, dropped: &AtomicU64) -> io::Result<()> {
-    let folder = Folder::at(".".as_ref())?
-        .in_environment(std::env::var(ENVIRONMENT_VARIABLE).ok().as_deref());
+    let folder = super::project_folder()?;
     // A vault masks every value that has been applied in its folder, and needs no store for that.
     let open =
         || (Instant::now(), Vault::open(&folder, Reader::Agent, Keys::default(), Used::new()));

@@ -1,22 +1,24 @@
 //! Counts and logs one attempt to have a member answer a request.
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::{Duration, Instant},
+    time::Duration,
 };
+
+use tokio::time::Instant;
 
 use super::{access_log::AccessLog, meter::Meter, request::Request};
 
 /// The status that is logged, as by nginx, for a request whose client left before the reply.
-const CLIENT_LEFT: u16 = 499;
+pub const CLIENT_LEFT: u16 = 499;
 /// A reply that breaks off after this long is taken for a stream, which ends so at every deploy.
 const STREAMS_AFTER: Duration = Duration::from_secs(10);
 
 pub struct Attempt<'a> {
     pub log: &'a AccessLog,
     pub meter: &'a Meter,
-    pub request: (&'a Request<'a>, IpAddr),
+    pub request: &'a Request<'a>,
     pub member: SocketAddr,
     /// When the request arrived, and when this attempt began.
     pub arrived: Instant,
@@ -45,7 +47,8 @@ impl Attempt<'_> {
         self.log.write(self.request, Some(self.member), status, now - self.arrived);
     }
 
-    /// Counts an error for a reply with this status that the member did not finish.
+    /// Counts an error for a reply with this status that the member did not finish, or ended with
+    /// a gRPC error.
     pub fn break_off(&self, status: u16) {
         if status < 500 && self.began.elapsed() < STREAMS_AFTER {
             self.meter.count(|tally| {

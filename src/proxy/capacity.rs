@@ -18,10 +18,12 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-/// Descriptors reserved for the listeners, the control socket and the runtime.
-const RESERVED: u64 = 32;
+/// Descriptors reserved for the listeners and the control socket, and for each thread's runtime.
+const RESERVED: (u64, u64) = (24, 4);
+/// The most descriptors that are used, whatever the limit. This bounds the balancer's memory.
+const MOST: u64 = 1 << 17;
 /// A client that has been idle for less than this may be about to send, so it is not evicted.
-const IDLE_AFTER: Duration = Duration::from_millis(500);
+pub const IDLE_AFTER: Duration = Duration::from_millis(500);
 const EVICT_EVERY: Duration = Duration::from_millis(250);
 /// How long `status` keeps reporting a shortage.
 const WARN_FOR: Duration = Duration::from_secs(30);
@@ -39,8 +41,9 @@ pub struct Capacity {
 }
 
 impl Capacity {
-    pub fn new(limit: u64) -> Self {
-        let files = usize::try_from(limit.saturating_sub(RESERVED).clamp(2, 1 << 24)).unwrap_or(2);
+    pub fn new(limit: u64, threads: usize) -> Self {
+        let (limit, reserved) = (limit.min(MOST), RESERVED.0 + RESERVED.1 * threads as u64);
+        let files = usize::try_from(limit.saturating_sub(reserved).max(2)).unwrap_or(2);
         Self {
             limit,
             files: Semaphore::new(files).into(),
@@ -76,6 +79,10 @@ impl Capacity {
         permits
     }
 
+    pub fn for_request_now(&self) -> Permit {
+        self.files.clone().try_acquire_owned().ok()
+    }
+
     pub async fn for_request(&self) -> Permit {
         self.take(&self.files).await
     }
@@ -83,6 +90,11 @@ impl Capacity {
     /// Completes when the calling client, idle from now on, must disconnect to free capacity.
     pub async fn evicted(&self) {
         sleep(IDLE_AFTER).await;
+        self.evicted_now().await;
+    }
+
+    /// Like [`Self::evicted`], for a client that has been idle for [`IDLE_AFTER`] already.
+    pub async fn evicted_now(&self) {
         self.eviction.notified().await;
     }
 
@@ -107,8 +119,13 @@ impl Capacity {
     }
 
     fn shortage(&self) -> String {
+        let remedy = if self.limit < MOST {
+            "raise the agent's limit with `ulimit -n` or LimitNOFILE=, then restart the agent and the balancer"
+        } else {
+            "add another balancer"
+        };
         format!(
-            "reached its limit of {} open files, so clients wait and idle ones are closed; raise the agent's limit with `ulimit -n` or LimitNOFILE=, then restart the agent and the balancer",
+            "reached its limit of {} open files, so clients wait and idle ones are closed; {remedy}",
             self.limit
         )
     }

@@ -1,59 +1,125 @@
-//! One request and its reply on one connection to an instance.
+//! One request and its reply, between a client and an instance.
 //!
 //! Both are streamed concurrently, because an instance may reply and close before it has read the
 //! whole request.
 
 use std::{
-    future::pending,
+    future::poll_fn,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
 
-use tokio::{
-    io::AsyncWriteExt,
-    net::tcp::{OwnedReadHalf, OwnedWriteHalf},
-    time::{Instant, sleep, timeout_at},
-};
+use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Proxy,
     attempt::Attempt,
-    body::{Fault, Progress, Relay},
+    body::{Fault, Progress, Sink, Source, relay},
+    compress,
     headers::Framing,
-    reply::{self, Reply},
-    request::{OwnReply, Request},
-    stream::{NoHead, Reader, STALL, Stream, send},
+    reply::{self, Head, OwnReply, Reply},
+    request::Request,
+    stream::STALL,
+    upload::{self, Upload},
 };
-use crate::{drivers::balancer::Rule, model::Span};
+use crate::{
+    drivers::balancer::{Rule, rule::Protocol},
+    model::Span,
+};
 
 const REPLY_TIMEOUT: Duration = Duration::from_mins(1);
 /// After this delay the balancer sends `100 Continue` itself, in case the instance does not support
 /// `Expect`.
 const CONTINUE_AFTER: Duration = Duration::from_secs(3);
-/// How long a started reply may pause once the client has closed its side. Such a client may still
-/// be reading or may have disconnected, and only a write reveals which.
-const PAUSE_WHEN_CLOSED: Duration = Duration::from_secs(10);
 
-const ABORTED: Outcome = Outcome::Replied { next: Next::Abort, is_reusable: false };
+/// The body of a client's request.
+pub trait RequestBody: Source {
+    /// Reads and drops the rest, because many clients do not read until they have sent everything.
+    async fn discard(&mut self);
+
+    /// Completes when the client has left. `download` is the progress of its reply.
+    async fn left(&mut self, is_read: bool, download: &Progress);
+}
+
+/// Where the reply to one request goes.
+pub trait Responder: Sink {
+    async fn interim(&mut self, reply: &Reply<'_>) -> Result<(), Fault>;
+
+    /// Begins the final reply. `is_read` is whether the whole request has been read.
+    fn begin(&mut self, reply: &Reply, is_read: bool) -> Result<(), Fault>;
+}
+
+/// What an instance sends: reply heads, and after the final one its body.
+pub trait Replies: Source {
+    /// Cancellation safe.
+    async fn head(&mut self) -> Result<Head, NoReply>;
+
+    /// Prepares to read the body that the final head announced.
+    fn expect(&mut self, framing: Framing);
+
+    /// Whether the reply has reported a server error in some other way than by its status.
+    fn has_failed(&self) -> bool {
+        false
+    }
+}
+
+#[derive(PartialEq)]
+pub enum NoReply {
+    /// The instance closed the connection or the stream without sending anything.
+    Closed,
+    /// The instance said that it has not begun to process the request.
+    Refused,
+    Invalid,
+}
 
 pub enum Outcome {
     Replied {
-        next: Next,
         is_reusable: bool,
     },
+    /// The reply is incomplete, or the client has disconnected.
+    Aborted,
     Upgraded,
-    /// The instance closed the connection without sending anything.
-    Unanswered,
+    Unanswered(NoReply),
     /// The client has not received a final reply yet, and should get this one.
     Failed(OwnReply),
 }
 
-type Halves<'a> = (&'a mut Reader<OwnedReadHalf>, &'a mut OwnedWriteHalf);
+/// Returns how long an instance may take to begin its reply, and a client to send more of its body.
+pub fn time_limits(request: &Request, rule: &Rule) -> (Duration, Duration) {
+    match rule.reply_timeout {
+        Some(Span(limit)) => (limit, limit.min(STALL)),
+        // A gRPC call has a deadline of its own, and a stream may be silent for a long time.
+        None if rule.protocol == Protocol::H2c && request.is_grpc() => {
+            (Span::LONGEST, Span::LONGEST)
+        }
+        None => (REPLY_TIMEOUT, STALL),
+    }
+}
+
+/// Sends a final reply with the route's headers and compression. Whatever was read of a body that
+/// breaks off is still delivered.
+pub async fn deliver(
+    (request, rule): (&Request<'_>, &Rule),
+    (reply, body): (Reply<'_>, &mut impl Source),
+    (to, is_read): (&mut impl Responder, bool),
+    progress: &Progress,
+) -> Result<(), Fault> {
+    let reply = Reply { added: Some(&rule.headers), ..reply };
+    let passed = if rule.compress && compress::suits(&reply) {
+        Box::pin(compress::relay_compressed(request, (&reply, body), (to, is_read), progress)).await
+    } else {
+        to.begin(&reply, is_read)?;
+        relay(body, to, progress).await
+    };
+    if passed == Err(Fault::Receiver) {
+        return passed;
+    }
+    let flushed = to.flush().await;
+    passed.and(flushed)
+}
 
 pub struct Exchange<'a> {
-    proxy: &'a Proxy,
     request: &'a Request<'a>,
-    reply_timeout: Duration,
+    rule: &'a Rule,
     upload: Progress,
     download: Progress,
     /// Whether the whole request has been read from the client, and whether it has been written to
@@ -65,18 +131,12 @@ pub struct Exchange<'a> {
 }
 
 impl<'a> Exchange<'a> {
-    pub fn new(
-        proxy: &'a Proxy,
-        request: &'a Request<'a>,
-        rule: &Rule,
-        attempt: &'a Attempt<'a>,
-    ) -> Self {
+    pub fn new(rule: &'a Rule, attempt: &'a Attempt<'a>) -> Self {
         Self {
-            proxy,
-            request,
-            reply_timeout: rule.reply_timeout.map_or(REPLY_TIMEOUT, |span| span.0),
-            upload: Progress::new(),
-            download: Progress::new(),
+            request: attempt.request,
+            rule,
+            upload: Progress::since(attempt.began),
+            download: Progress::since(attempt.began),
             is_read: false.into(),
             is_sent: false.into(),
             has_replied: false.into(),
@@ -84,106 +144,99 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    pub fn has_replied(&self) -> bool {
-        self.has_replied.load(Relaxed)
-    }
-
-    pub async fn run(&self, client: &mut Stream, instance: &mut Stream, head: Vec<u8>) -> Outcome {
-        tokio::select! {
+    pub async fn run(
+        &self,
+        (body, client): (&mut Upload<'_, impl RequestBody>, &mut impl Responder),
+        (instance, replies): (&mut impl Sink, &mut impl Replies),
+    ) -> Outcome {
+        let outcome = tokio::select! {
             biased;
-            outcome = self.send_request((&mut client.reader, &mut instance.writer), head) => outcome,
-            outcome = self.pass_reply((&mut instance.reader, &mut client.writer)) => outcome,
+            outcome = self.send_request(body, instance) => outcome,
+            outcome = self.pass_reply(replies, client) => outcome,
+        };
+        if matches!(outcome, Outcome::Aborted) && !self.has_replied.load(Relaxed) {
+            self.attempt.abandon();
         }
+        outcome
     }
 
     /// Streams the request to the instance. Returns only if the client aborts the exchange.
-    async fn send_request(&self, (from, to): Halves<'_>, head: Vec<u8>) -> Outcome {
-        let (framing, progress) = (self.request.body, &self.upload);
-        let writes_chunks = framing == Framing::Chunked;
-        let mut relay =
-            Relay { from, to, out: head, writes_chunks, stall: Span::LONGEST, progress };
-        match relay.read_body(framing).await {
+    async fn send_request(
+        &self,
+        from: &mut Upload<'_, impl RequestBody>,
+        to: &mut impl Sink,
+    ) -> Outcome {
+        match relay(from, to, &self.upload).await {
             Ok(()) => {
                 self.is_read.store(true, Relaxed);
-                if !self.has_replied() {
+                if !self.has_replied.load(Relaxed) {
                     self.attempt.wait();
                 }
-                self.is_sent.store(relay.flush().await.is_ok(), Relaxed);
+                self.is_sent.store(to.flush().await.is_ok(), Relaxed);
             }
-            // The instance has closed, but may have replied. Discard the rest of the request,
-            // because many clients do not read until they have sent everything.
-            Err(Fault::Receiver) => while from.discard().await {},
-            Err(Fault::Sender) if self.has_replied.load(Relaxed) => drop(to.shutdown().await),
-            Err(Fault::Sender) => {
-                return Outcome::Failed(OwnReply(
-                    400,
-                    "the request's body is truncated or not valid",
-                ));
-            }
+            // The instance has closed, but may have replied.
+            Err(Fault::Receiver) if from.is_read() => self.is_read.store(true, Relaxed),
+            Err(Fault::Receiver) => from.source.discard().await,
+            Err(_) if self.has_replied.load(Relaxed) => to.abort().await,
+            Err(fault) => return Outcome::Failed(fault.into()),
         }
-        if self.is_read.load(Relaxed) {
-            match if from.buffer.is_empty() { from.fill().await } else { Ok(true) } {
-                // The client has started its next request.
-                Ok(true) => return pending().await,
-                Ok(false) => {}
-                Err(_) => return ABORTED,
-            }
-        }
-        loop {
-            sleep(PAUSE_WHEN_CLOSED / 4).await;
-            let (moved, awaits_instance) = self.download.last();
-            if awaits_instance && moved.elapsed() >= PAUSE_WHEN_CLOSED {
-                return ABORTED;
-            }
-        }
+        from.source.left(self.is_read.load(Relaxed), &self.download).await;
+        Outcome::Aborted
     }
 
     /// Reads the next reply head. The timeout restarts whenever the upload makes progress, so a
     /// long upload is not cut off.
     async fn next_head(
         &self,
-        (from, to): Halves<'_>,
+        (from, to): (&mut impl Replies, &mut impl Responder),
         owes_continue: &mut bool,
-    ) -> Result<Vec<u8>, Outcome> {
+    ) -> Result<Head, Outcome> {
+        let (reply_timeout, stall) = time_limits(self.request, self.rule);
         loop {
-            let (moved, awaits_client) = self.upload.last();
-            let limit =
-                if awaits_client { self.reply_timeout.min(STALL) } else { self.reply_timeout };
-            let (now, deadline) = (Instant::now(), moved + limit);
+            let (moved, now) = (self.upload.last(), Instant::now());
+            let awaits_client = moved.awaits_sender && !self.is_read.load(Relaxed);
+            let deadline = if awaits_client {
+                upload::deadline(self.request, self.attempt.began, moved, stall)
+            } else {
+                moved.at + reply_timeout
+            };
             if now >= deadline {
                 return Err(Outcome::Failed(if awaits_client && !*owes_continue {
-                    OwnReply(408, "the request's body did not arrive in time")
+                    upload::TOO_SLOW
                 } else {
                     OwnReply(504, "the instance did not reply in time")
                 }));
             }
-            match timeout_at(deadline.min(now + CONTINUE_AFTER), from.head()).await {
+            let head = tokio::select! {
+                biased;
+                head = timeout_at(deadline.min(now + CONTINUE_AFTER), from.head()) => head,
+                () = poll_fn(|cx| to.poll_cancelled(cx)) => return Err(Outcome::Aborted),
+            };
+            match head {
                 Ok(Ok(head)) => return Ok(head),
-                Ok(Err(NoHead::Closed)) if from.buffer.is_empty() => {
-                    return Err(Outcome::Unanswered);
-                }
-                Ok(Err(_)) => return Err(Outcome::Failed(reply::INVALID_HTTP)),
+                Ok(Err(NoReply::Invalid)) => return Err(Outcome::Failed(reply::INVALID_HTTP)),
+                Ok(Err(none)) => return Err(Outcome::Unanswered(none)),
                 Err(_) if std::mem::take(owes_continue) && !self.is_read.load(Relaxed) => {
-                    send(to, b"HTTP/1.1 100 Continue\r\n\r\n", STALL).await.map_err(|_| ABORTED)?;
-                    self.upload.note(awaits_client);
+                    to.interim(&Reply::own(100)).await.map_err(|_| Outcome::Aborted)?;
+                    self.upload.note(0, awaits_client);
                 }
                 Err(_) => {}
             }
         }
     }
 
-    async fn pass_reply(&self, (from, to): Halves<'_>) -> Outcome {
+    async fn pass_reply(&self, from: &mut impl Replies, to: &mut impl Responder) -> Outcome {
         let (request, mut owes_continue) = (self.request, self.request.expects_continue());
         loop {
             let head = match self.next_head((from, to), &mut owes_continue).await {
                 Ok(head) => head,
                 Err(outcome) => return outcome,
             };
-            let Some(reply) = Reply::parse(&head, request) else {
+            let Some(reply) = Reply::of_instance(&head, request) else {
                 return Outcome::Failed(reply::INVALID_HTTP);
             };
             if reply.status >= 200 {
-                return self.pass_final((from, to), &reply).await;
+                return self.pass_final(reply, from, to).await;
             }
             if !reply.is_interim() && !request.may_upgrade() {
                 return Outcome::Failed(OwnReply(
@@ -192,10 +245,8 @@ impl<'a> Exchange<'a> {
                 ));
             }
             owes_continue &= reply.status != 100;
-            // HTTP/1.0 has no interim replies.
-            if !request.is_http_10 && send(to, &reply.head_for(request, true), STALL).await.is_err()
-            {
-                return ABORTED;
+            if to.interim(&reply).await.is_err() {
+                return Outcome::Aborted;
             }
             if !reply.is_interim() {
                 self.attempt.reply(reply.status);
@@ -204,67 +255,26 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    async fn pass_final(&self, (from, to): Halves<'_>, reply: &Reply<'_>) -> Outcome {
+    async fn pass_final(
+        &self,
+        reply: Reply<'_>,
+        from: &mut impl Replies,
+        to: &mut impl Responder,
+    ) -> Outcome {
+        let (status, keeps_alive) = (reply.status, reply.keeps_alive());
         self.has_replied.store(true, Relaxed);
-        self.attempt.reply(reply.status);
-        let framing = reply.framing_for(self.request);
-        let stays = self.is_read.load(Relaxed)
-            && framing != Framing::UntilClose
-            && self.proxy.keeps(self.request);
-        let (out, writes_chunks) =
-            (reply.head_for(self.request, stays), framing == Framing::Chunked);
-        let mut relay =
-            Relay { from, to, out, writes_chunks, stall: STALL, progress: &self.download };
-        // Still deliver whatever was read before an invalid chunk from the instance.
-        let read = relay.read_body(reply.body).await;
-        if read == Err(Fault::Sender) {
-            self.attempt.break_off(reply.status);
+        self.attempt.reply(status);
+        from.expect(reply.body);
+        let to = (to, self.is_read.load(Relaxed));
+        let delivered = deliver((self.request, self.rule), (reply, from), to, &self.download).await;
+        if delivered == Err(Fault::Sender) || from.has_failed() {
+            self.attempt.break_off(status);
         }
-        if read == Err(Fault::Receiver) || relay.flush().await.and(read).is_err() {
-            return ABORTED;
-        }
-        Outcome::Replied {
-            next: if stays { Next::Request } else { Next::Close },
-            is_reusable: self.is_sent.load(Relaxed) && reply.keeps_alive(),
+        match delivered {
+            Ok(()) => Outcome::Replied {
+                is_reusable: self.is_sent.load(Relaxed) && keeps_alive && from.is_end_stream(),
+            },
+            Err(_) => Outcome::Aborted,
         }
     }
-}
-
-/// Copies bytes in both directions. Once one end has closed its side, the other has a limited time
-/// to finish.
-pub async fn tunnel(client: &mut Stream, instance: &mut Stream) {
-    let (has_closed, progress) = (AtomicBool::new(false), Progress::new());
-    let pass = async |(from, to): Halves<'_>| {
-        let mut relay = Relay {
-            from,
-            to,
-            out: Vec::new(),
-            writes_chunks: false,
-            stall: STALL,
-            progress: &progress,
-        };
-        relay.read_body(Framing::UntilClose).await?;
-        has_closed.store(true, Relaxed);
-        to.shutdown().await.map_err(|_| Fault::Receiver)
-    };
-    let abandoned = async {
-        while !has_closed.load(Relaxed) || progress.last().0.elapsed() < PAUSE_WHEN_CLOSED {
-            sleep(PAUSE_WHEN_CLOSED).await;
-        }
-    };
-    let up = pass((&mut client.reader, &mut instance.writer));
-    let down = pass((&mut instance.reader, &mut client.writer));
-    tokio::select! {
-        _ = futures_util::future::try_join(up, down) => {}
-        () = abandoned => {}
-    }
-}
-
-/// What happens to the connection after a request.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Next {
-    Request,
-    Close,
-    /// The reply is incomplete, or the client has disconnected.
-    Abort,
 }

@@ -1,21 +1,13 @@
 //! Header fields and body framing, shared by requests and replies.
 
+use http::{HeaderMap, HeaderName, HeaderValue};
 use httparse::{EMPTY_HEADER, Header};
 
-/// The maximum number of headers in one head.
-const MAX_HEADERS: usize = 256;
+use super::request::Version;
+use crate::drivers::balancer::rule::HOP_BY_HOP;
 
-/// Headers that apply to a single connection, or are regenerated for the next one.
-const HOP_BY_HOP: [&str; 8] = [
-    "connection",
-    "content-length",
-    "keep-alive",
-    "proxy-authorization",
-    "proxy-connection",
-    "te",
-    "transfer-encoding",
-    "upgrade",
-];
+/// The maximum number of headers in one head.
+pub const MAX_HEADERS: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Framing {
@@ -32,10 +24,15 @@ impl Framing {
     }
 
     pub fn write(self, out: &mut Vec<u8>) {
-        match self {
-            Self::Length(length) => write_header(out, "Content-Length", length.to_string()),
-            Self::Chunked => write_header(out, "Transfer-Encoding", "chunked"),
-            Self::None | Self::UntilClose => {}
+        self.write_length(out);
+        if self == Self::Chunked {
+            out.add("Transfer-Encoding", "chunked");
+        }
+    }
+
+    pub fn write_length(self, out: &mut impl HeaderSink) {
+        if let Self::Length(length) = self {
+            out.add("Content-Length", length.to_string());
         }
     }
 }
@@ -53,9 +50,45 @@ pub fn room_for<'a>(head: &[u8]) -> Vec<Header<'a>> {
     vec![EMPTY_HEADER; memchr::memchr_iter(b'\n', head).take(MAX_HEADERS).count()]
 }
 
-pub fn write_header(out: &mut Vec<u8>, name: &str, value: impl AsRef<[u8]>) {
-    for part in [name.as_bytes(), b": ", value.as_ref(), b"\r\n"] {
-        out.extend_from_slice(part);
+/// Collects the headers of an outgoing head: as text for HTTP/1, and in a map for HTTP/2.
+pub trait HeaderSink {
+    fn add(&mut self, name: &str, value: impl AsRef<[u8]>);
+}
+
+impl HeaderSink for Vec<u8> {
+    fn add(&mut self, name: &str, value: impl AsRef<[u8]>) {
+        for part in [name.as_bytes(), b": ", value.as_ref(), b"\r\n"] {
+            self.extend_from_slice(part);
+        }
+    }
+}
+
+impl HeaderSink for HeaderMap {
+    fn add(&mut self, name: &str, value: impl AsRef<[u8]>) {
+        let name = HeaderName::from_bytes(name.as_bytes());
+        if let (Ok(name), Ok(value)) = (name, HeaderValue::from_bytes(value.as_ref())) {
+            let _ = self.try_append(name, value);
+        }
+    }
+}
+
+/// Writes a route's own headers. One with an empty value only removes others of its name.
+pub fn write_added<'a>(
+    out: &mut impl HeaderSink,
+    added: impl IntoIterator<Item = (&'a String, &'a String)>,
+) {
+    for (name, value) in added.into_iter().filter(|(_, value)| !value.is_empty()) {
+        out.add(name, value);
+    }
+}
+
+impl<'a> From<&'a HeaderMap> for Headers<'a> {
+    fn from(map: &'a HeaderMap) -> Self {
+        Self(
+            map.iter()
+                .map(|(name, it)| Header { name: name.as_str(), value: it.as_bytes() })
+                .collect(),
+        )
     }
 }
 
@@ -129,28 +162,32 @@ impl<'a> Headers<'a> {
     }
 
     /// Writes the end-to-end headers for which `keeps` returns true.
-    pub fn write_end_to_end(&self, out: &mut Vec<u8>, keeps: impl Fn(&str) -> bool) {
+    pub fn write_end_to_end(&self, out: &mut impl HeaderSink, keeps: impl Fn(&str) -> bool) {
         let listed: Vec<_> = self.items("connection").collect();
         for Header { name, value } in &self.0 {
             let is_listed = listed.iter().any(|it| it.eq_ignore_ascii_case(name.as_bytes()));
             if !is_listed && !is_among(name, &HOP_BY_HOP) && keeps(name) {
-                write_header(out, name, value);
+                out.add(name, value);
             }
         }
     }
 
     /// Writes a list header as one line, with `last` appended to its existing items.
-    pub fn write_extended(&self, out: &mut Vec<u8>, name: &'static str, last: &str) {
-        let earlier = self.values(name).filter(|value| !value.is_empty());
-        write_header(
-            out,
-            name,
-            earlier.chain([last.as_bytes()]).collect::<Vec<_>>().join(&b", "[..]),
-        );
+    pub fn write_extended(&self, out: &mut impl HeaderSink, name: &'static str, last: &str) {
+        let earlier: Vec<_> = self.values(name).filter(|value| !value.is_empty()).collect();
+        if earlier.is_empty() {
+            return out.add(name, last);
+        }
+        out.add(name, [&earlier[..], &[last.as_bytes()]].concat().join(&b", "[..]));
     }
 
-    pub fn write_via(&self, out: &mut Vec<u8>, is_http_10: bool) {
-        self.write_extended(out, "Via", if is_http_10 { "1.0 trueup" } else { "1.1 trueup" });
+    pub fn write_via(&self, out: &mut impl HeaderSink, version: Version) {
+        let own = match version {
+            Version::Http10 => "1.0 trueup",
+            Version::Http11 => "1.1 trueup",
+            Version::Http2 => "2 trueup",
+        };
+        self.write_extended(out, "Via", own);
     }
 }
 

@@ -1,13 +1,14 @@
-//! A pool of idle keep-alive connections to instances.
+//! A pool of idle HTTP/1 connections to instances.
 
 use std::{
     collections::{BTreeMap, VecDeque},
     net::SocketAddr,
+    thread::{self, ThreadId},
     time::Duration,
 };
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::stream::Stream;
 
@@ -15,26 +16,47 @@ use super::stream::Stream;
 const MAX_IDLE: usize = 256;
 /// Shorter than the keep-alive timeout of common servers (gunicorn's is 2 s), so a request rarely
 /// races with their close.
-const IDLE_FOR: Duration = Duration::from_millis(1500);
+pub const IDLE_FOR: Duration = Duration::from_millis(1500);
+
+struct Kept {
+    stream: Stream,
+    since: Instant,
+    /// The thread that waits for the connection's events.
+    thread: ThreadId,
+}
 
 /// Idle connections by instance, with the most recently used last.
 #[derive(Default)]
-pub struct Idle(Mutex<BTreeMap<SocketAddr, VecDeque<(Stream, Instant)>>>);
+pub struct Idle(Mutex<BTreeMap<SocketAddr, VecDeque<Kept>>>);
+
+thread_local! {
+    static THREAD: ThreadId = thread::current().id();
+}
 
 impl Idle {
-    pub fn take(&self, instance: SocketAddr) -> Option<Stream> {
-        let mut all = self.0.lock();
-        let own = all.get_mut(&instance)?;
-        std::iter::from_fn(|| own.pop_back())
-            .find(|(stream, since)| since.elapsed() < IDLE_FOR && stream.is_open_and_idle())
-            .map(|(stream, _)| stream)
+    /// Takes one of this thread's connections, or else another's. An instance that serves one
+    /// connection at a time would not accept a new one.
+    pub fn take(&self, instance: SocketAddr, now: Instant) -> Option<Stream> {
+        let here = THREAD.with(|it| *it);
+        loop {
+            let Kept { mut stream, since, thread } = {
+                let mut all = self.0.lock();
+                let own = all.get_mut(&instance)?;
+                let at = own.iter().rposition(|it| it.thread == here);
+                own.remove(at.unwrap_or(own.len().checked_sub(1)?))?
+            };
+            if now < since + IDLE_FOR && stream.is_open_and_idle() {
+                return if thread == here { Some(stream) } else { stream.move_here() };
+            }
+        }
     }
 
     pub fn keep(&self, instance: SocketAddr, stream: Stream) {
+        let kept = Kept { stream, since: Instant::now(), thread: THREAD.with(|it| *it) };
         let mut all = self.0.lock();
         let own = all.entry(instance).or_default();
         if own.len() < MAX_IDLE {
-            own.push_back((stream, Instant::now()));
+            own.push_back(kept);
         }
     }
 
@@ -55,14 +77,10 @@ impl Idle {
         }
     }
 
-    /// Closes expired connections periodically. Never returns.
-    pub async fn close_expired(&self) {
-        loop {
-            sleep(IDLE_FOR).await;
-            self.0.lock().retain(|_, own| {
-                own.retain(|(_, since)| since.elapsed() < IDLE_FOR);
-                !own.is_empty()
-            });
-        }
+    pub fn close_expired(&self) {
+        self.0.lock().retain(|_, own| {
+            own.retain(|kept| kept.since.elapsed() < IDLE_FOR);
+            !own.is_empty()
+        });
     }
 }

@@ -41,10 +41,11 @@ impl Meter {
     }
 
     /// Returns the traffic since the last call, or `None` if the pool has been idle. `in_flight`
-    /// gives each member's open requests.
+    /// gives each member's open requests, and `held` those that wait for a member.
     pub fn take(
         &self,
         in_flight: impl Iterator<Item = (SocketAddr, usize)>,
+        held: u64,
     ) -> Option<PoolTraffic> {
         let Tally { total, members } = {
             let mut tally = self.0.lock();
@@ -58,7 +59,7 @@ impl Meter {
         let of_member =
             |(member, (counts, backlog))| (member, Reading { backlog, ..reading(counts) });
         let mut traffic = PoolTraffic {
-            total: reading(total),
+            total: Reading { in_flight: held, ..reading(total) },
             members: members.into_iter().map(of_member).collect(),
         };
         for (member, open) in in_flight.filter(|&(_, open)| open > 0) {

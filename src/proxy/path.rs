@@ -23,6 +23,13 @@ pub fn normalised(path: &str) -> Cow<'_, str> {
     plain
 }
 
+/// Returns the length of as many leading segments of `path` as `prefix` has. The two may be spelled
+/// differently.
+pub fn length_of_start(path: &str, prefix: &str) -> usize {
+    let mut slashes = path.match_indices('/').map(|(at, _)| at);
+    slashes.nth(prefix.matches('/').count()).unwrap_or(path.len())
+}
+
 fn resolved<'a>(segments: impl Iterator<Item = &'a str>) -> String {
     let mut kept = Vec::new();
     for segment in segments.skip(1) {

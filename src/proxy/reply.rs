@@ -1,121 +1,160 @@
-//! Parses the head of an instance's reply, and builds the balancer's own replies.
+//! The head of a reply, from an instance or from the balancer itself.
 
-use std::{io::Write, time::SystemTime};
+use std::{collections::BTreeMap, time::SystemTime};
 
-use hyper::StatusCode;
+use bytes::{Bytes, BytesMut};
+use http::{HeaderMap, StatusCode, response::Parts};
+use httparse::Header;
 
 use super::{
-    headers::{self, Framing, Headers, is_among, write_header},
-    request::{OwnReply, Request},
+    body::Fault,
+    exchange::Responder,
+    headers::{self, Framing, HeaderSink, Headers},
+    request::{Request, Version},
 };
 
-pub const INVALID_HTTP: OwnReply = OwnReply(502, "the instance's reply is not valid HTTP/1");
+pub const INVALID_HTTP: OwnReply =
+    OwnReply(502, "the instance's reply is not valid in the route's protocol");
 
-fn write_date(out: &mut Vec<u8>) {
-    write_header(out, "Date", httpdate::fmt_http_date(SystemTime::now()));
-}
-
-/// Ends a head. `stays` is whether the client's connection is kept alive.
-fn end_head(out: &mut Vec<u8>, request: Option<&Request>, stays: bool) {
-    if !stays {
-        write_header(out, "Connection", "close");
-    } else if request.is_some_and(|request| request.is_http_10) {
-        write_header(out, "Connection", "keep-alive");
-    }
-    out.extend_from_slice(b"\r\n");
-}
+/// A reply from the balancer itself: the status and the body text.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct OwnReply(pub u16, pub &'static str);
 
 impl OwnReply {
-    /// Serialises the reply. `request` is `None` if it could not be parsed.
-    pub fn bytes(self, request: Option<&Request>, stays: bool) -> Vec<u8> {
-        let Self(status, text) = self;
-        let reason = StatusCode::from_u16(status).ok().and_then(|it| it.canonical_reason());
-        let mut out = format!("HTTP/1.1 {status} {}\r\n", reason.unwrap_or_default()).into_bytes();
-        write_date(&mut out);
-        write_header(&mut out, "Content-Type", "text/plain");
-        if status == 405 {
-            write_header(&mut out, "Allow", "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS");
+    /// Sends the reply. `request` is `None` if it could not be parsed.
+    pub async fn send(
+        self,
+        request: Option<&Request<'_>>,
+        is_read: bool,
+        to: &mut impl Responder,
+    ) -> Result<(), Fault> {
+        let (mut reply, text) = (Reply::own(self.0), Bytes::from(format!("{}\n", self.1)));
+        reply.headers.0.push(Header { name: "Content-Type", value: b"text/plain" });
+        if self.0 == 405 {
+            let value = b"GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS";
+            reply.headers.0.push(Header { name: "Allow", value });
         }
-        Framing::Length(text.len() as u64 + 1).write(&mut out);
-        end_head(&mut out, request, stays);
-        if request.is_none_or(|request| request.method != "HEAD") {
-            let _ = writeln!(out, "{text}");
+        reply.declared = Framing::Length(text.len() as u64);
+        let has_body = request.is_none_or(|request| request.method != "HEAD");
+        reply.body = if has_body { reply.declared } else { Framing::None };
+        to.begin(&reply, is_read)?;
+        if has_body {
+            to.data(text, true).await?;
         }
-        out
+        to.end(HeaderMap::new())?;
+        to.flush().await
     }
+}
+
+/// A head as an instance sent it.
+pub enum Head {
+    Text(BytesMut),
+    Parsed { parts: Parts, has_body: bool },
 }
 
 pub struct Reply<'a> {
     pub status: u16,
-    reason: &'a str,
-    is_http_10: bool,
-    headers: Headers<'a>,
+    pub reason: &'a str,
+    /// The version that the instance spoke, unless the reply is the balancer's own.
+    pub version: Option<Version>,
+    pub headers: Headers<'a>,
+    /// The route's headers, which replace any of the same name.
+    pub added: Option<&'a BTreeMap<String, String>>,
     /// The framing that the headers declare, and that of the actual body. The reply to a HEAD
     /// declares a length but has no body.
-    declared: Framing,
+    pub declared: Framing,
     pub body: Framing,
 }
 
 impl<'a> Reply<'a> {
-    pub fn parse(head: &'a [u8], request: &Request) -> Option<Self> {
+    /// Returns a reply with no headers and no body.
+    pub fn own(status: u16) -> Self {
+        let reason = StatusCode::from_u16(status).ok().and_then(|it| it.canonical_reason());
+        Self {
+            status,
+            reason: reason.unwrap_or_default(),
+            version: None,
+            headers: Headers(Vec::new()),
+            added: None,
+            declared: Framing::None,
+            body: Framing::None,
+        }
+    }
+
+    pub fn of_parts(parts: &'a Parts, has_body: bool, request: &Request) -> Option<Self> {
+        let reply = Self { headers: (&parts.headers).into(), ..Self::own(parts.status.as_u16()) };
+        let reply = reply.framed(request)?;
+        Some(match reply.body {
+            Framing::UntilClose if !has_body => Self { body: Framing::Length(0), ..reply },
+            _ => reply,
+        })
+    }
+
+    pub fn of_instance(head: &'a Head, request: &Request) -> Option<Self> {
+        let head = match head {
+            Head::Text(text) => text,
+            Head::Parsed { parts, has_body } => {
+                let reply = Self::of_parts(parts, *has_body, request).filter(|it| it.status >= 200);
+                return Some(Self { version: Some(Version::Http2), ..reply? });
+            }
+        };
         let mut room = headers::room_for(head);
         let mut parsed = httparse::Response::new(&mut room);
         let mut config = httparse::ParserConfig::default();
         let config = config.allow_spaces_after_header_name_in_responses(true);
         config.parse_response(&mut parsed, head).ok().filter(httparse::Status::is_complete)?;
         let (status, reason) = (parsed.code.filter(|&code| code >= 100)?, parsed.reason?);
-        let (is_http_10, count) = (parsed.version == Some(0), parsed.headers.len());
+        let (version, count) = (Some(Version::of_minor(parsed.version)), parsed.headers.len());
         room.truncate(count);
-        let headers = Headers(room);
-        let (declared, body) = match (status, headers.framing().ok()) {
+        Self { reason, version, headers: Headers(room), ..Self::own(status) }.framed(request)
+    }
+
+    fn framed(self, request: &Request) -> Option<Self> {
+        let (declared, body) = match (self.status, self.headers.framing().ok()) {
             (..200 | 204, _) => (Framing::None, Framing::None),
-            (_, declared) if status == 304 || request.method == "HEAD" => (
+            (status, declared) if status == 304 || request.method == "HEAD" => (
                 declared.filter(|&it| it != Framing::Chunked).unwrap_or(Framing::None),
                 Framing::None,
             ),
             (_, Some(Framing::None)) => (Framing::UntilClose, Framing::UntilClose),
             (_, framing) => (framing?, framing?),
         };
-        Some(Self { status, reason, is_http_10, headers, declared, body })
+        Some(Self { declared, body, ..self })
     }
 
     pub fn is_interim(&self) -> bool {
         self.status < 200 && self.status != 101
     }
 
-    /// Returns whether the connection can be reused. If a reply declares two lengths, the start of
-    /// the next one is ambiguous.
+    /// Returns whether an HTTP/1 connection can be reused. If a reply declares two lengths, the
+    /// start of the next one is ambiguous.
     pub fn keeps_alive(&self) -> bool {
-        let is_ambiguous =
-            self.headers.has("transfer-encoding") && self.headers.has("content-length");
-        self.headers.keep_alive(self.is_http_10)
+        let is_ambiguous = self.body == Framing::Chunked && self.headers.has("content-length");
+        self.headers.keep_alive(self.version == Some(Version::Http10))
             && self.body != Framing::UntilClose
             && !is_ambiguous
     }
 
-    /// Returns the framing to use towards the client.
-    pub fn framing_for(&self, request: &Request) -> Framing {
-        match self.declared {
-            Framing::Chunked | Framing::UntilClose if request.is_http_10 => Framing::UntilClose,
-            Framing::UntilClose => Framing::Chunked,
-            other => other,
+    /// Writes the headers that are the same in every version of HTTP.
+    pub fn write_headers(&self, out: &mut impl HeaderSink) {
+        let added = || self.added.into_iter().flatten();
+        self.headers.write_end_to_end(out, |name| {
+            !name.eq_ignore_ascii_case("via")
+                && !added().any(|(it, _)| it.eq_ignore_ascii_case(name))
+        });
+        headers::write_added(out, added());
+        if let Some(version) = self.version {
+            self.headers.write_via(out, version);
+        }
+        if self.status >= 200 && !self.headers.has("date") {
+            out.add("Date", httpdate::fmt_http_date(SystemTime::now()));
         }
     }
 
-    pub fn head_for(&self, request: &Request, stays: bool) -> Vec<u8> {
-        let mut out = Vec::with_capacity(1024);
-        let _ = write!(out, "HTTP/1.1 {} {}\r\n", self.status, self.reason);
-        self.headers.write_end_to_end(&mut out, |name| !is_among(name, &["via"]));
-        self.headers.write_via(&mut out, self.is_http_10);
+    pub fn write_upgrade(&self, out: &mut Vec<u8>) {
         if self.status == 101 || (self.status == 426 && self.headers.has("upgrade")) {
-            self.headers.values("upgrade").for_each(|it| write_header(&mut out, "Upgrade", it));
-            write_header(&mut out, "Connection", "upgrade");
+            self.headers.values("upgrade").for_each(|it| out.add("Upgrade", it));
+            out.add("Connection", "upgrade");
         }
-        if self.status >= 200 && !self.headers.has("date") {
-            write_date(&mut out);
-        }
-        self.framing_for(request).write(&mut out);
-        end_head(&mut out, Some(request), stays);
-        out
     }
 }

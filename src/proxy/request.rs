@@ -1,12 +1,21 @@
 //! Parses and validates a request's head, and rewrites it for forwarding.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-
-use ipnet::IpNet;
-
-use super::headers::{
-    self, BadFraming, Framing, Headers, is_among, is_forwarding_header, number, write_header,
+use std::{
+    borrow::Cow,
+    net::{IpAddr, Ipv6Addr, SocketAddr},
 };
+
+use http::request::Parts;
+
+use super::{
+    headers::{
+        self, BadFraming, Framing, HeaderSink, Headers, MAX_HEADERS, is_among,
+        is_forwarding_header, number,
+    },
+    path,
+    reply::OwnReply,
+};
+use crate::drivers::balancer::Rule;
 
 const IDEMPOTENT: [&str; 6] = ["GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"];
 
@@ -16,12 +25,30 @@ const BAD_HOST: OwnReply = OwnReply(400, "a request needs one valid Host header"
 const BAD_TARGET: OwnReply = OwnReply(400, "the request's target is not valid");
 const BAD_LENGTH: OwnReply =
     OwnReply(400, "the length of the request's body is invalid or ambiguous");
+const NO_CONNECT: OwnReply = OwnReply(405, "this reverse proxy does not support CONNECT");
 
-/// A reply from the balancer itself: the status and the body text.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct OwnReply(pub u16, pub &'static str);
+#[derive(Clone, Copy, PartialEq)]
+pub enum Version {
+    Http10,
+    Http11,
+    Http2,
+}
+
+impl Version {
+    pub fn of_minor(minor: Option<u8>) -> Self {
+        if minor == Some(0) { Self::Http10 } else { Self::Http11 }
+    }
+}
+
+/// The other end of a client's connection.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub ip: IpAddr,
+    pub uses_tls: bool,
+}
 
 pub struct Request<'a> {
+    pub peer: Peer,
     pub method: &'a str,
     /// The path and query as they were sent. The leading slash may be missing.
     target: &'a str,
@@ -29,8 +56,8 @@ pub struct Request<'a> {
     authority: Option<&'a str>,
     /// The host without its port or a trailing dot.
     pub host: &'a str,
-    pub is_http_10: bool,
-    headers: Headers<'a>,
+    pub version: Version,
+    pub headers: Headers<'a>,
     pub body: Framing,
 }
 
@@ -65,7 +92,7 @@ fn split_target<'a>(method: &str, target: &'a str) -> Result<(Option<&'a str>, &
 }
 
 impl<'a> Request<'a> {
-    pub fn parse(head: &'a [u8]) -> Result<Self, OwnReply> {
+    pub fn parse(head: &'a [u8], peer: Peer) -> Result<Self, OwnReply> {
         let mut room = headers::room_for(head);
         let mut parsed = httparse::Request::new(&mut room);
         let (method, target) = match (parsed.parse(head), parsed.method, parsed.path) {
@@ -73,18 +100,21 @@ impl<'a> Request<'a> {
             (Err(httparse::Error::TooManyHeaders), ..) => return Err(TOO_LARGE),
             _ => return Err(INVALID_HTTP),
         };
-        let (is_http_10, count) = (parsed.version == Some(0), parsed.headers.len());
+        let (version, count) = (Version::of_minor(parsed.version), parsed.headers.len());
+        let is_http_10 = version == Version::Http10;
         room.truncate(count);
         let headers = Headers(room);
         if method == "CONNECT" {
-            return Err(OwnReply(405, "this reverse proxy does not support CONNECT"));
+            return Err(NO_CONNECT);
         }
         let (in_target, target) = split_target(method, target)?;
-        let in_header = match headers.values("host").map(str::from_utf8).collect::<Vec<_>>()[..] {
-            [] if is_http_10 => None,
-            [Ok(only)] if host_in(only).is_some() => Some(only),
+        let mut hosts = headers.values("host").map(str::from_utf8);
+        let in_header = match (hosts.next(), hosts.next()) {
+            (None, _) if is_http_10 => None,
+            (Some(Ok(only)), None) if in_target.is_none() || host_in(only).is_some() => Some(only),
             _ => return Err(BAD_HOST),
         };
+        drop(hosts);
         let authority = in_target.or(in_header);
         let host = authority.map_or(Some(""), host_in).ok_or(BAD_HOST)?;
         let body = match headers.framing() {
@@ -97,7 +127,28 @@ impl<'a> Request<'a> {
                 Err(OwnReply(501, "only the chunked transfer coding is supported"))
             }
         }?;
-        Ok(Self { method, target, authority, host, is_http_10, headers, body })
+        Ok(Self { peer, method, target, authority, host, version, headers, body })
+    }
+
+    pub fn of_http2(parts: &'a Parts, has_body: bool, peer: Peer) -> Result<Self, OwnReply> {
+        let (method, headers) = (parts.method.as_str(), Headers::from(&parts.headers));
+        if headers.0.len() > MAX_HEADERS {
+            return Err(TOO_LARGE);
+        } else if method == "CONNECT" {
+            return Err(NO_CONNECT);
+        }
+        let target = parts.uri.path_and_query().ok_or(BAD_TARGET)?.as_str();
+        let (None, target) = split_target(method, target)? else { return Err(BAD_TARGET) };
+        let in_header = || str::from_utf8(headers.values("host").next()?).ok();
+        let authority = parts.uri.authority().map(http::uri::Authority::as_str).or_else(in_header);
+        let host = authority.and_then(host_in).ok_or(BAD_HOST)?;
+        let body = match headers.framing() {
+            Ok(Framing::None) if has_body => Framing::Chunked,
+            Ok(framing @ Framing::Length(_)) if has_body => framing,
+            Ok(framing) if framing.is_empty() => framing,
+            _ => return Err(BAD_LENGTH),
+        };
+        Ok(Self { peer, method, target, authority, host, version: Version::Http2, headers, body })
     }
 
     pub fn path(&self) -> &'a str {
@@ -105,8 +156,38 @@ impl<'a> Request<'a> {
         if path.starts_with('/') { path } else { "/" }
     }
 
+    /// Returns the path and query, without the first segments if they are the route's `prefix`.
+    pub fn target_without(&self, prefix: Option<&str>) -> Cow<'a, str> {
+        let rest = match prefix {
+            _ if self.target == "*" => return self.target.into(),
+            Some(prefix) if self.target.starts_with('/') => {
+                &self.target[path::length_of_start(self.path(), prefix)..]
+            }
+            _ => self.target,
+        };
+        if rest.starts_with('/') { rest.into() } else { format!("/{rest}").into() }
+    }
+
+    fn is_http_10(&self) -> bool {
+        self.version == Version::Http10
+    }
+
     pub fn keeps_alive(&self) -> bool {
-        self.headers.keep_alive(self.is_http_10)
+        self.headers.keep_alive(self.is_http_10())
+    }
+
+    pub fn is_grpc(&self) -> bool {
+        self.headers.values("content-type").any(|it| it.starts_with(b"application/grpc"))
+    }
+
+    fn is_from_trusted_proxy(&self, rule: &Rule) -> bool {
+        rule.trusted_proxies.iter().any(|it| it.contains(&self.peer.ip))
+    }
+
+    /// Returns whether the user's own connection uses TLS, to this balancer or to a trusted proxy.
+    pub fn is_secure(&self, rule: &Rule) -> bool {
+        let says_so = || self.headers.lists("x-forwarded-proto", "https");
+        self.peer.uses_tls || (self.is_from_trusted_proxy(rule) && says_so())
     }
 
     /// Returns whether the request is safe to resend after an instance may have received it.
@@ -115,13 +196,13 @@ impl<'a> Request<'a> {
     }
 
     pub fn expects_continue(&self) -> bool {
-        !self.is_http_10 && self.headers.lists("expect", "100-continue")
+        !self.is_http_10() && self.headers.lists("expect", "100-continue")
     }
 
     /// Returns whether an upgrade may be forwarded. h2c is excluded, because an HTTP/2 tunnel would
     /// let later requests bypass routing.
     pub fn may_upgrade(&self) -> bool {
-        !self.is_http_10
+        self.version == Version::Http11
             && self.headers.lists("connection", "upgrade")
             && self.headers.has("upgrade")
             && !self.headers.lists("upgrade", "h2c")
@@ -133,53 +214,81 @@ impl<'a> Request<'a> {
         number(self.headers.values("max-forwards").next().filter(|_| is_counted)?)
     }
 
-    pub fn head_for(&self, instance: SocketAddr, client: IpAddr, trusted: &[IpNet]) -> Vec<u8> {
-        let (headers, client, mut out) =
-            (&self.headers, client.to_canonical(), Vec::with_capacity(1024));
-        let slash = if self.target.starts_with(['/', '*']) { "" } else { "/" };
-        for part in [self.method, " ", slash, self.target, " HTTP/1.1\r\n"] {
+    fn authority_for(&self, instance: SocketAddr) -> Cow<'a, str> {
+        self.authority.map_or_else(|| instance.to_string().into(), Cow::from)
+    }
+
+    /// Returns the head for an instance that speaks HTTP/1.1.
+    pub fn head_for(&self, instance: SocketAddr, rule: &Rule) -> Vec<u8> {
+        let (target, mut out) = (self.target_without(rule.prefix()), Vec::with_capacity(1024));
+        for part in [self.method, " ", &target, " HTTP/1.1\r\n"] {
             out.extend_from_slice(part.as_bytes());
         }
-        match self.authority {
-            Some(authority) => write_header(&mut out, "Host", authority),
-            None => write_header(&mut out, "Host", instance.to_string()),
+        out.add("Host", &*self.authority_for(instance));
+        let takes_trailers = self.write_headers(&mut out, rule);
+        if self.may_upgrade() {
+            self.headers.values("upgrade").for_each(|it| out.add("Upgrade", it));
+            out.add("Connection", "upgrade");
+        } else if takes_trailers {
+            out.add("Connection", "TE");
         }
-        // Only a trusted proxy may set the headers that identify the original client.
-        let (is_trusted, hops) = (trusted.iter().any(|it| it.contains(&client)), self.hops_left());
-        headers.write_end_to_end(&mut out, |name| {
-            let is_rewritten = is_among(name, &["host", "via", "x-forwarded-for"])
-                || (hops.is_some() && is_among(name, &["max-forwards"]))
-                || (self.is_http_10 && is_among(name, &["expect"]));
-            !is_rewritten && (is_trusted || !is_forwarding_header(name))
-        });
-        let believed = if is_trusted { headers } else { &Headers(Vec::new()) };
-        believed.write_extended(&mut out, "X-Forwarded-For", &client.to_string());
-        if !believed.has("x-forwarded-proto") {
-            write_header(&mut out, "X-Forwarded-Proto", "http");
-        }
-        if let Some(authority) = self.authority.filter(|_| !believed.has("x-forwarded-host")) {
-            write_header(&mut out, "X-Forwarded-Host", authority);
-        }
-        headers.write_via(&mut out, self.is_http_10);
-        if let Some(hops) = hops {
-            write_header(&mut out, "Max-Forwards", hops.saturating_sub(1).to_string());
-        }
-        self.write_connection(&mut out);
         self.body.write(&mut out);
         out.extend_from_slice(b"\r\n");
         out
     }
 
-    fn write_connection(&self, out: &mut Vec<u8>) {
-        let takes_trailers = !self.is_http_10 && self.headers.lists("te", "trailers");
+    /// Returns the head for an instance that speaks HTTP/2.
+    pub fn parts_for(
+        &self,
+        instance: SocketAddr,
+        rule: &Rule,
+    ) -> Result<http::Request<()>, OwnReply> {
+        let uri = http::Uri::builder()
+            .scheme("http")
+            .authority(&*self.authority_for(instance))
+            .path_and_query(&*self.target_without(rule.prefix()));
+        let head = http::Request::builder().method(self.method).version(http::Version::HTTP_2);
+        let mut head =
+            uri.build().and_then(|uri| head.uri(uri).body(())).map_err(|_| BAD_TARGET)?;
+        self.write_headers(head.headers_mut(), rule);
+        self.body.write_length(head.headers_mut());
+        Ok(head)
+    }
+
+    /// Writes the headers that are the same in every version of HTTP. Returns whether the client
+    /// takes trailers.
+    fn write_headers(&self, out: &mut impl HeaderSink, rule: &Rule) -> bool {
+        // Only a trusted proxy may set the headers that identify the original client.
+        let (headers, is_trusted) = (&self.headers, self.is_from_trusted_proxy(rule));
+        let is_added =
+            |name: &str| rule.request_headers.keys().any(|it| it.eq_ignore_ascii_case(name));
+        let hops = self.hops_left();
+        headers.write_end_to_end(out, |name| {
+            let is_rewritten = is_among(name, &["host", "via", "x-forwarded-for"])
+                || (hops.is_some() && is_among(name, &["max-forwards"]))
+                || (self.is_http_10() && is_among(name, &["expect"]));
+            !is_rewritten && !is_added(name) && (is_trusted || !is_forwarding_header(name))
+        });
+        headers::write_added(out, &rule.request_headers);
+        let believed = if is_trusted { headers } else { &Headers(Vec::new()) };
+        believed.write_extended(out, "X-Forwarded-For", &self.peer.ip.to_string());
+        for (name, value) in [
+            ("X-Forwarded-Proto", Some(if self.peer.uses_tls { "https" } else { "http" })),
+            ("X-Forwarded-Host", self.authority),
+            ("X-Forwarded-Prefix", rule.prefix()),
+        ] {
+            if let Some(value) = value.filter(|_| !believed.has(name) && !is_added(name)) {
+                out.add(name, value);
+            }
+        }
+        headers.write_via(out, self.version);
+        if let Some(hops) = hops {
+            out.add("Max-Forwards", hops.saturating_sub(1).to_string());
+        }
+        let takes_trailers = !self.is_http_10() && headers.lists("te", "trailers");
         if takes_trailers {
-            write_header(out, "TE", "trailers");
+            out.add("TE", "trailers");
         }
-        if self.may_upgrade() {
-            self.headers.values("upgrade").for_each(|it| write_header(out, "Upgrade", it));
-            write_header(out, "Connection", "upgrade");
-        } else if takes_trailers {
-            write_header(out, "Connection", "TE");
-        }
+        takes_trailers
     }
 }

@@ -58,7 +58,7 @@ pub fn event_style(kind: EventKind) -> (Severity, char) {
         }
         EventKind::Unknown => (Severity::Warning, '?'),
         EventKind::Down => (Severity::Bad, '✗'),
-        EventKind::Healthy | EventKind::Recovered => (Severity::Good, '✓'),
+        EventKind::Healthy | EventKind::Recovered | EventKind::Certificate => (Severity::Good, '✓'),
         EventKind::Joined => (Severity::Faint, '+'),
         EventKind::Left => (Severity::Faint, '−'),
         EventKind::Alert | EventKind::Reload => (Severity::Plain, '→'),

@@ -4,7 +4,7 @@ use super::{Schema, Shape, non_empty, word};
 use crate::model::{
     Address, Fields, Span, fields,
     template::{self, Reference},
-    text::{nearest, shorten, suggestion},
+    text::{listed, nearest, shorten, suggestion},
 };
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -118,8 +118,18 @@ impl Checker {
             (Shape::Duration | Shape::Delay, _) => {
                 Err(wrong("a duration with its unit, like \"10s\""))
             }
-            (Shape::Choice(choices), Value::String(text)) if choices.contains(text) => {
+            (Shape::Table(schema) | Shape::ChoiceOrTable(_, schema), Value::Object(given)) => {
+                Ok(self.table(schema, &given.into()).into())
+            }
+            (Shape::Choice(choices) | Shape::ChoiceOrTable(choices, _), Value::String(text))
+                if choices.contains(text) =>
+            {
                 Ok(value.clone())
+            }
+            (Shape::ChoiceOrTable(choices, Schema(fields)), _) => {
+                let fields = listed(fields.iter().map(|field| format!("{} = …", field.name)));
+                let choices = listed(choices.iter().map(|choice| format!("{choice:?}")));
+                Err(wrong(&format!("{choices} or {{ {fields} }}")))
             }
             (Shape::Choice(choices), _) => {
                 let text = fields::show(value);
@@ -140,9 +150,6 @@ impl Checker {
             (Shape::List(_), _) => Err(wrong("a list, in [ ]")),
             (Shape::Map(check, shape), Value::Object(given)) => {
                 Ok(self.map(&**check, shape, given))
-            }
-            (Shape::Table(schema), Value::Object(given)) => {
-                Ok(self.table(schema, &given.into()).into())
             }
             (Shape::Map(..) | Shape::Table(_), _) => Err(wrong("a table, in { }")),
             (Shape::Command, Value::Array(words)) if !words.is_empty() => {

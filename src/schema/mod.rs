@@ -68,7 +68,7 @@ impl Schema {
         match (&self.field(first)?.shape, rest) {
             (shape, []) => Some(shape),
             (Shape::Map(_, shape), [_]) => Some(shape),
-            (Shape::Table(inner), _) => inner.shape_at(rest),
+            (Shape::Table(inner) | Shape::ChoiceOrTable(_, inner), _) => inner.shape_at(rest),
             _ => None,
         }
     }
@@ -103,6 +103,8 @@ pub enum Shape {
     /// A table whose keys are validated, and whose values all have one shape.
     Map(TextValidator, Box<Shape>),
     Table(Schema),
+    /// One of these words, or a table.
+    ChoiceOrTable(Vec<String>, Schema),
     /// A shell command, or a list of arguments to run directly.
     Command,
     /// A path, or a list of them.
@@ -118,6 +120,8 @@ pub enum BaseType {
     /// Text, a number, true or false.
     Scalar,
     Port,
+    /// Text, or a list of texts.
+    Texts,
 }
 
 impl Shape {

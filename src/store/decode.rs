@@ -150,6 +150,11 @@ impl State {
             }
             keys::TASK_RUNS => place(&mut self.task_runs, address()?, item)?,
             keys::ALERTS => place(&mut self.alerts, address()?, item)?,
+            // A host name may read like an address.
+            keys::CERTIFICATES => {
+                return place(&mut self.certificates, name.to_owned(), item).map(|()| None);
+            }
+            keys::AUTHORITIES => place(&mut self.authorities, name.to_owned(), item)?,
             _ => return Ok(None),
         }
         Ok(name.parse::<Address>().ok().map(|address| address.root()))

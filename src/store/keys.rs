@@ -50,6 +50,9 @@ pub const COMPARISONS: &str = "comparison/";
 pub const TASK_RUNS: &str = "runs/";
 /// What each alert has sent.
 pub const ALERTS: &str = "alert/";
+/// The certificates that agents have ordered, by host name, and the keys with which they do so.
+pub const CERTIFICATES: &str = "certificate/";
+pub const AUTHORITIES: &str = "authority/";
 /// Operations, each under its owner's lease while it runs.
 pub const OPERATIONS: &str = "operation/";
 /// Requests to cancel an operation, each under that operation's own lease.
@@ -140,6 +143,14 @@ pub fn task_runs(task: &Address) -> String {
 
 pub fn alert(address: &Address) -> String {
     format!("{ALERTS}{address}")
+}
+
+pub fn certificate(name: &str) -> String {
+    format!("{CERTIFICATES}{name}")
+}
+
+pub fn authority(name: &str) -> String {
+    format!("{AUTHORITIES}{name}")
 }
 
 pub fn cluster_report(placement: &Address) -> String {
@@ -267,6 +278,8 @@ pub fn everything() -> Vec<Range> {
         COMPARISONS,
         TASK_RUNS,
         ALERTS,
+        CERTIFICATES,
+        AUTHORITIES,
         OPERATIONS,
         KEY_ID,
         SECRET_KEY,

@@ -13,6 +13,7 @@ use crate::model::{
     Observation, Operation, Owner, Presence, ProcessReport, Record, Revision, SecretSource,
     StoredObservation, TargetReport,
     alert::AlertState,
+    certificate::{Authority, Certificate},
     rollout::{Comparison, GuardedRollout},
     task_runs::TaskRuns,
 };
@@ -63,6 +64,8 @@ pub struct State {
     pub comparisons: BTreeMap<(Address, Address), Stored<Comparison>>,
     pub task_runs: BTreeMap<Address, Stored<TaskRuns>>,
     pub alerts: BTreeMap<Address, Stored<AlertState>>,
+    pub certificates: BTreeMap<String, Stored<Certificate>>,
+    pub authorities: BTreeMap<String, Stored<Authority>>,
     pub operations: BTreeMap<Id, Stored<Operation>>,
     pub key_id: Option<String>,
     pub secret_key: Option<String>,

@@ -1,17 +1,19 @@
 //! Reconciles one balancer. A built-in balancer is a process; any other is only an entry that route
 //! bindings depend on.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use super::{
     Controller,
     context::{Blocker, Context, Reconciled},
 };
 use crate::{
-    drivers::balancer::builtin::{self, START_WITHIN},
+    agent::supervisor::KILLED,
+    drivers::balancer::builtin::{self, GRACE, Lineage, START_WITHIN},
     kinds::{
         balancer::{self, Spec},
-        placement, route,
+        placement,
+        route::{self, RouteBinding},
     },
     model::{
         Address, Entry, Fields, Phase, ProcessState, Record, Span, StepState, StepStatus, fields,
@@ -78,6 +80,7 @@ fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
     }
     let is_same = |entry: &&Entry| {
         balancer::LAUNCH_FIELDS.iter().all(|&field| entry.inputs[field] == inputs[field])
+            && !is_outdated(cx, entry)
     };
     let Some(entry) = current.filter(is_same) else {
         return match fresh(cx, address, inputs, current) {
@@ -101,6 +104,21 @@ fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
         cx.save(out, &entry);
         out.phase = Phase::Settled;
     }
+}
+
+/// Returns whether the entry's process can be replaced without refusing a connection.
+fn can_hand_over(cx: &Context, entry: &Entry) -> bool {
+    let healthy = cx.processes.report(entry).filter(|it| it.state == ProcessState::Healthy);
+    healthy.and_then(|it| it.process).is_some_and(|process| {
+        Lineage::of(entry).build.is_some() || cx.processes.context.system.can_copy_sockets(&process)
+    })
+}
+
+/// Returns whether another build started the entry's process, and users would not notice if it were
+/// replaced now.
+fn is_outdated(cx: &Context, entry: &Entry) -> bool {
+    Lineage::of(entry).build.as_deref() != Some(cx.processes.context.system.build())
+        && can_hand_over(cx, entry)
 }
 
 /// Hands a balancer over to another place. Its route bindings are removed first, then its process,
@@ -140,45 +158,91 @@ fn fresh(
     old: Option<&Entry>,
 ) -> Result<Entry, Blocker> {
     let generation = cx.state.next_generation(address);
-    let Spec::Builtin { mut listen, .. } =
+    let Spec::Builtin { listen, tls_listen, .. } =
         fields::parse(&inputs).map_err(|cause| (Phase::Failed, cause))?
     else {
         return Ok(Entry { group: true, ..Entry::new(address.clone(), generation, inputs) });
     };
-    let refused = |listen: SocketAddr, error| (Phase::Failed, os::port::refusal(listen, &error));
-    let is_restart = old.is_some_and(|old| old.inputs["listen"] == inputs["listen"]);
-    let old = old.and_then(|old| cx.processes.get(old)?.listen);
+    let running = old.filter(|old| cx.processes.get(old).is_some());
+    let lineage = Lineage {
+        build: Some(cx.processes.context.system.build().to_owned()),
+        takes_over: running.is_some_and(|old| can_hand_over(cx, old)),
+    };
+    let mut choose =
+        |field, wanted| choose_address(cx, (address, running), (field, wanted), &inputs);
+    let listen = choose("listen", listen)?;
+    let tls_listen = tls_listen.map(|wanted| choose("tls_listen", wanted)).transpose()?;
+    let outputs = builtin::outputs(listen, tls_listen, placement::address(cx.state, &cx.place));
+    Ok(Entry {
+        outputs,
+        private: fields::of(&lineage),
+        ..Entry::new(address.clone(), generation, inputs)
+    })
+}
+
+/// Returns the address that a new process gets for one of its fields.
+fn choose_address(
+    cx: &mut Context,
+    (address, old): (&Address, Option<&Entry>),
+    (field, mut listen): (&str, SocketAddr),
+    inputs: &Fields,
+) -> Result<SocketAddr, Blocker> {
+    let refused = move |error| (Phase::Failed, os::port::refusal(listen, &error));
     // An automatically chosen port is kept across a restart.
-    if let Some(old) = old.filter(|old| listen.port() == 0 && is_restart && old.ip() == listen.ip())
-    {
-        listen = old;
+    let kept = old
+        .filter(|old| old.inputs[field] == inputs[field])
+        .and_then(|old| builtin::address_of(old, field));
+    if let Some(kept) = kept.filter(|_| listen.port() == 0) {
+        return Ok(kept);
     } else if listen.port() == 0 {
-        listen.set_port(cx.free_port(listen.ip()).map_err(|error| refused(listen, error))?);
+        listen.set_port(cx.free_port(listen.ip()).map_err(refused)?);
     } else if let Some(other) =
         cx.processes.stopping_port_holder(cx.state, listen.port()).filter(|&other| other != address)
     {
         return Err((Phase::Working, format!("waiting for {other} to release the port")));
-    } else if let Some(old) = old {
-        let tried =
-            if old.port() == listen.port() { SocketAddr::new(listen.ip(), 0) } else { listen };
-        cx.processes.context.system.check_port(tried).map_err(|error| refused(listen, error))?;
+    } else if let Some(old) = old.and_then(|old| cx.processes.get(old)) {
+        let is_own = old.ports.contains(&listen.port());
+        let tried = if is_own { SocketAddr::new(listen.ip(), 0) } else { listen };
+        cx.processes.context.system.check_port(tried).map_err(refused)?;
     }
-    let mut outputs = builtin::outputs(listen);
-    if let Some(ip) =
-        placement::address(cx.state, &cx.place).filter(|_| listen.ip().is_unspecified())
-    {
-        outputs.insert(
-            "url".to_owned(),
-            format!("http://{}", SocketAddr::new(ip, listen.port())).into(),
-        );
+    Ok(listen)
+}
+
+/// Returns how long a replaced process gets to finish its requests: its routes' longest
+/// `drain_timeout`.
+fn drain_limit(cx: &Context, balancer: &Address) -> Duration {
+    let bindings =
+        cx.state.entries_of(route::KIND).filter(|it| it.address.part() == Some(balancer.name()));
+    bindings
+        .filter_map(|it| Some(RouteBinding::recorded(it)?.drain_timeout.0))
+        .fold(GRACE, Duration::max)
+}
+
+/// Stops the `older` processes once the entry's own has taken over from them, or has failed to.
+/// Returns whether they have all stopped.
+fn retire(cx: &mut Context, entry: &Entry, older: &[&Entry]) -> bool {
+    let Some(new) = cx.processes.report(entry) else { return false };
+    let mut running = older.iter().filter(|old| !cx.processes.has_stopped(old));
+    let Some(old) = running.next() else { return true };
+    if new.state == ProcessState::Healthy {
+        cx.processes.stop_within(old, drain_limit(cx, &entry.address));
+    } else if new.crashes > 0 || rollout::failure_reason(&new, START_WITHIN, cx.now).is_some() {
+        // The old process hangs, and has the ports until it is killed.
+        cx.processes.stop(old, None);
+        cx.processes.get(entry).iter().for_each(|it| it.supervisor.retry());
     }
-    Ok(Entry { outputs, ..Entry::new(address.clone(), generation, inputs) })
+    false
 }
 
 fn advance(cx: &mut Context, entry: &Entry, out: &mut Reconciled) {
-    out.show(entry, StepState::Running, None);
     let copies = cx.state.copies(&entry.address).map(|old| &old.value);
     let older: Vec<_> = copies.filter(|old| old.generation < entry.generation).collect();
+    if Lineage::of(entry).takes_over && !retire(cx, entry, &older) {
+        let serves = cx.processes.report(entry).is_some_and(|it| it.state == ProcessState::Healthy);
+        let note = serves.then(|| "the old process is finishing its requests".to_owned());
+        return out.show(entry, StepState::Running, note);
+    }
+    out.show(entry, StepState::Running, None);
     if entry.group && older.iter().all(|old| cx.processes.has_stopped(old)) {
         return cx.finish(out, entry.clone(), &older, StepState::Done, None);
     }
@@ -201,7 +265,14 @@ fn advance(cx: &mut Context, entry: &Entry, out: &mut Reconciled) {
             Some(reason),
         );
     } else if process.state == ProcessState::Healthy {
-        let url = balancer::url(entry).map(str::to_owned);
-        cx.finish(out, entry.clone(), &older, StepState::Done, url);
+        let was_killed = |old: &&Entry| {
+            cx.processes.report(old).is_some_and(|it| it.reason.as_deref() == Some(KILLED))
+        };
+        let (state, note) = if older.iter().any(was_killed) {
+            (StepState::Warned, Some("the old process was killed with connections still open"))
+        } else {
+            (StepState::Done, balancer::url(entry))
+        };
+        cx.finish(out, entry.clone(), &older, state, note.map(str::to_owned));
     }
 }

@@ -67,7 +67,7 @@ pub trait Controller: Send {
 pub fn all(context: &Arc<SupervisorContext>, writer: &Arc<Writer>) -> Vec<Box<dyn Controller>> {
     vec![
         Box::new(balancers::Balancers),
-        Box::new(routes::Routes::new(context)),
+        Box::new(routes::Routes::new(context, writer)),
         Box::new(services::Services::new(context, writer)),
         Box::new(metrics::Metrics),
         Box::new(tasks::Tasks::new(context)),

@@ -62,7 +62,7 @@ impl Monitor {
             return Ok(false);
         }
         if let (None, Some(listen)) = (&exporter, listen) {
-            let listener = os::port::socket_for(listen)?.listen(128)?;
+            let listener = TcpListener::from_std(os::port::listen(listen, &[])?)?;
             let task = AbortOnDropHandle::new(tokio::spawn(serve(self.clone(), listener)));
             *exporter = Some(Exporter { listen, revision, _task: task });
         }
@@ -205,6 +205,17 @@ fn page(monitor: &Monitor) -> String {
             counts,
             in_flight,
         );
+        for view in route::certificates::reported(state, record) {
+            let labels = format!("route=\"{}\",host=\"{}\"", record.address.name(), view.host);
+            if let Some(at) = view.expires_at {
+                page.add(
+                    "certificate_expiry_timestamp_seconds",
+                    "When the certificate expires.",
+                    &labels,
+                    at.0 / 1000,
+                );
+            }
+        }
     }
     for record in state.records_of(service::KIND) {
         let (service, instances) = (&record.address, ops::instances(state, &record.address));

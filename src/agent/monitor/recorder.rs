@@ -47,6 +47,7 @@ fn core_ranges(monitor: &Monitor) -> Vec<Range> {
         keys::COMPARISONS,
         keys::TASK_RUNS,
         keys::ALERTS,
+        keys::CERTIFICATES,
         keys::KEY_ID,
         keys::SECRETS,
         keys::SECRET_SOURCE,
@@ -86,7 +87,7 @@ async fn follow(monitor: &Monitor, is_small: bool) -> store::Result<Infallible> 
     if is_small {
         ranges = keys::everything();
         ranges.retain(|it| {
-            [keys::SECRET_KEY, keys::REQUESTS, keys::DELETED_RECORDS]
+            [keys::SECRET_KEY, keys::REQUESTS, keys::DELETED_RECORDS, keys::AUTHORITIES]
                 .iter()
                 .all(|key| !it.contains(key))
         });

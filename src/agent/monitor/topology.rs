@@ -30,8 +30,8 @@ pub struct Target {
     address: Address,
     pub spec: balancer::Spec,
     pub timeout: Duration,
-    /// The route binding and the service of each pool.
-    pools: BTreeMap<String, (Address, Address)>,
+    /// The route binding of each pool, and its service if it has one.
+    pools: BTreeMap<String, (Address, Option<Address>)>,
     /// The instances of those services.
     instances: BTreeMap<Address, BTreeMap<SocketAddr, Subject>>,
     /// Everything that gets figures from this balancer.
@@ -63,13 +63,13 @@ impl Topology {
             let target = route::balancer_of(&entry.address).and_then(|it| targets.get_mut(&it));
             let text = |field| entry.inputs.get(field)?.as_str();
             let service = text("service").and_then(|name| Address::new(service::KIND, name).ok());
-            let (Some(target), Some(pool), Some(service)) = (target, text("pool"), service) else {
-                continue;
-            };
-            target.instances.entry(service.clone()).or_insert_with(|| {
-                let instances = ops::instances(state, &service).into_iter();
-                instances.filter_map(|it| Some((it.endpoint?, it.subject(&service)))).collect()
-            });
+            let (Some(target), Some(pool)) = (target, text("pool")) else { continue };
+            if let Some(service) = &service {
+                target.instances.entry(service.clone()).or_insert_with(|| {
+                    let instances = ops::instances(state, service).into_iter();
+                    instances.filter_map(|it| Some((it.endpoint?, it.subject(service)))).collect()
+                });
+            }
             target.pools.insert(pool.to_owned(), (entry.address.clone(), service));
         }
         let finish = |(address, mut target): (Address, Target)| {
@@ -88,10 +88,10 @@ impl Target {
     }
 
     /// Returns everything that a pool's total counts towards.
-    fn subjects_of(&self, (binding, service): &(Address, Address)) -> [Subject; 5] {
-        let [binding, route, service, balancer] =
-            [binding, &binding.root(), service, &self.address].map(Subject::of);
-        [binding, route, service, balancer, Subject::stack()]
+    fn subjects_of(&self, (binding, service): &(Address, Option<Address>)) -> Vec<Subject> {
+        let route = binding.root();
+        let all = [binding, &route, &self.address].into_iter().chain(service);
+        all.map(Subject::of).chain([Subject::stack()]).collect()
     }
 
     /// Attributes the pools' traffic to routes, services and instances.
@@ -108,7 +108,8 @@ impl Target {
             let (Some(pool), total) = (self.pools.get(&name), sample(total)) else { continue };
             self.subjects_of(pool).into_iter().for_each(|subject| figures.add(subject, &total));
             for (member, reading) in members {
-                if let Some(instance) = self.instances.get(&pool.1).and_then(|it| it.get(&member)) {
+                let instances = pool.1.as_ref().and_then(|service| self.instances.get(service));
+                if let Some(instance) = instances.and_then(|it| it.get(&member)) {
                     figures.add(instance.clone(), &sample(reading));
                 }
             }

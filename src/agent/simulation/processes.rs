@@ -113,7 +113,9 @@ impl Runtime for Caller {
             model.require(token.is_none_or(|it| it == SECRET), || {
                 format!("{id} gets a wrong secret")
             });
-            let mut others = model.processes.values().filter(|it| it.entry != *id);
+            let is_predecessor = |it: &Process| launch.takes_over && it.entry.address == id.address;
+            let mut others =
+                model.processes.values().filter(|it| it.entry != *id && !is_predecessor(it));
             if let Some(port) =
                 launch.port().filter(|_| others.any(|it| it.launch.listen == launch.listen))
             {

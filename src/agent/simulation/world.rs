@@ -130,8 +130,9 @@ impl Model {
     pub fn exit(&mut self, pid: i32, why: &str) {
         let Some(process) = self.processes.remove(&pid) else { return };
         self.log(format!("{} (pid {pid}) {why}", process.entry));
-        // A built-in balancer's pools exist only in its memory.
-        if process.entry.address.name() == FRONT {
+        // A built-in balancer's pools exist only in its memory, and in that of its successor.
+        let is_front = |process: &Process| process.entry.address.name() == FRONT;
+        if is_front(&process) && !self.processes.values().any(is_front) {
             self.pools.retain(|(balancer, _), _| balancer != FRONT);
         }
         process.exited.cancel();

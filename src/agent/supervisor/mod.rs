@@ -199,6 +199,14 @@ impl Supervisor {
         });
     }
 
+    /// Sets how long a stop that has not begun yet waits before it kills.
+    pub fn set_stop_timeout(&self, timeout: Duration) {
+        self.directive.send_if_modified(|directive| {
+            directive.launch.stop_timeout = timeout;
+            false
+        });
+    }
+
     /// Updates the launch settings. New health checks and stop settings take effect without a
     /// restart, as does a new port for a process whose port was taken.
     pub fn update_launch(&self, launch: Launch) {

@@ -6,6 +6,7 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     sync::Arc,
+    time::Duration,
 };
 
 use futures_util::future::join_all;
@@ -13,7 +14,7 @@ use futures_util::future::join_all;
 use super::{Mode, Supervisor, SupervisorContext, secret_cache::SecretCache};
 use crate::{
     agent::system::Reservation,
-    drivers::balancer::builtin,
+    drivers::balancer::builtin::{self, Lineage},
     engine::graph,
     kinds::{
         balancer,
@@ -31,6 +32,8 @@ use crate::{
 pub struct Supervised {
     pub supervisor: Supervisor,
     pub listen: Option<SocketAddr>,
+    /// That address's port, and any other that the process listens on.
+    pub ports: Vec<u16>,
     /// The entry's inputs, if it is an instance of a service.
     pub instance: Option<Instance>,
     /// The balancers that had not drained it when the stop was requested.
@@ -101,6 +104,12 @@ impl Processes {
         }
     }
 
+    /// Stops a process that may take up to `limit` to exit.
+    pub fn stop_within(&mut self, entry: &Entry, limit: Duration) {
+        self.get(entry).iter().for_each(|it| it.supervisor.set_stop_timeout(limit));
+        self.stop(entry, None);
+    }
+
     /// Returns the address of a process that is being deleted and still uses this port.
     pub fn stopping_port_holder(&self, state: &State, port: u16) -> Option<&Address> {
         let is_deleting = |id: &EntryId| {
@@ -111,7 +120,7 @@ impl Processes {
                     .is_some_and(|entry| entry.status() == Some(StepStatus::Deleting))
         };
         let has_it = |supervised: &Supervised| {
-            supervised.listen.is_some_and(|listen| listen.port() == port)
+            supervised.ports.contains(&port)
                 && supervised.supervisor.report().state != ProcessState::Stopped
         };
         self.supervised
@@ -135,15 +144,18 @@ impl Processes {
         let entries = state.entries_of(service::KIND).chain(state.entries_of(balancer::KIND));
         for entry in entries.filter(|entry| !entry.group && here.serves(&entry.place())) {
             let is_updating = |copy: &Entry| copy.status() == Some(StepStatus::Updating);
-            // An update stops the old process before it starts the new one.
+            // An update stops the old process before it starts the new one, unless that takes over.
+            let takes_over = |new: &Entry| is_updating(new) && Lineage::of(new).takes_over;
             let mode = match entry.status() {
                 Some(StepStatus::Updating)
-                    if !state
-                        .copies(&entry.address)
-                        .all(|old| is_updating(old) || self.has_stopped(old)) =>
+                    if !takes_over(entry)
+                        && !state
+                            .copies(&entry.address)
+                            .all(|old| is_updating(old) || self.has_stopped(old)) =>
                 {
                     continue;
                 }
+                None if state.copies(&entry.address).any(|new| takes_over(new)) => Mode::NoRestart,
                 Some(StepStatus::Deleting) => Mode::NoRestart,
                 None if state.copies(&entry.address).any(|new| is_updating(new)) => Mode::Stop,
                 _ => Mode::Run,
@@ -156,12 +168,7 @@ impl Processes {
             }
         }
 
-        let ports: BTreeSet<u16> = self
-            .supervised
-            .values()
-            .filter_map(|supervised| supervised.listen)
-            .map(|listen| listen.port())
-            .collect();
+        let ports: BTreeSet<_> = self.supervised.values().flat_map(|it| &it.ports).collect();
         self.reserved.retain(|port, _| ports.contains(port));
 
         let asked = state
@@ -182,6 +189,7 @@ impl Processes {
     pub fn supervise_without_store(&mut self, needs: &BTreeMap<Address, BTreeSet<Address>>) {
         for (id, launch) in self.context.runtimes.list() {
             let (listen, revision) = (launch.listen, Revision::default());
+            let ports = launch.listens().map(|listen| listen.port()).collect();
             let needs = needs.get(&id.address.root()).cloned().unwrap_or_default();
             self.supervised.entry(id.clone()).or_insert_with(|| Supervised {
                 supervisor: Supervisor::start(
@@ -193,6 +201,7 @@ impl Processes {
                     needs,
                 ),
                 listen,
+                ports,
                 instance: None,
                 undrained: None,
                 revision,
@@ -212,7 +221,8 @@ impl Processes {
         let Some(launch) = launch else { return };
         let (id, listen, revision) = (entry.id(), launch.listen, entry.revision);
         let reserve = |port| Some((port, self.context.system.reserve_port(port).ok()?));
-        self.reserved.extend(launch.port().and_then(reserve));
+        let ports: Vec<_> = launch.listens().map(|listen| listen.port()).collect();
+        self.reserved.extend(ports.iter().copied().filter_map(reserve));
         let supervisor = if let Some(Supervised { supervisor, .. }) = self.supervised.remove(&id) {
             supervisor.update_launch(launch);
             supervisor
@@ -228,8 +238,10 @@ impl Processes {
             )
         };
         let instance = instance.map(|(_, instance)| instance);
-        self.supervised
-            .insert(id, Supervised { supervisor, listen, instance, undrained: None, revision });
+        self.supervised.insert(
+            id,
+            Supervised { supervisor, listen, ports, instance, undrained: None, revision },
+        );
     }
 
     /// Stops supervising all processes and leaves them running.

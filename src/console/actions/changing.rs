@@ -39,6 +39,9 @@ impl Console {
 
     /// Starts the targets if all of them are stopped; otherwise stops them.
     pub fn stop_or_start(&mut self) -> Done {
+        if let Some(done) = self.pause_or_resume() {
+            return done;
+        }
         let services = self.stop_or_start_targets(&[])?;
         self.confirm_stop_or_start(services.iter().all(|it| self.is_stopped(it)), services)
     }
@@ -96,9 +99,9 @@ impl Console {
             .collect();
         let line = |&address: &&Address| match address.part() {
             Some(_) => plain(format!("{address} will be replaced by a new instance.")),
-            None if address.kind() == balancer::KIND => {
-                plain(format!("{address} will close its connections and restart."))
-            }
+            None if address.kind() == balancer::KIND => plain(format!(
+                "{address} will be replaced by a new process, which takes over its ports."
+            )),
             None => plain(format!(
                 "{address} will replace {}, one batch at a time.",
                 self.instances_of(address)

@@ -15,6 +15,7 @@ mod navigation;
 mod operating;
 mod programs;
 mod reading_logs;
+mod routes;
 mod scaling;
 mod scrubbing;
 mod secrets;

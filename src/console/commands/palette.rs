@@ -11,7 +11,7 @@ use crate::{
         settings::keymap::{Command, Group, Takes},
         state::{Completion, Console, Prompt, Purpose},
     },
-    kinds::{Kind, service, task},
+    kinds::{Kind, route, service, task},
     model::{Address, fields},
     ops,
     render::Severity,
@@ -89,6 +89,11 @@ fn completions(console: &Console, line: &str) -> Vec<Completion> {
         (Takes::Service, _) => {
             addresses(console, typed, console.store.records.keys().filter(is_service))
         }
+        (Takes::Route, _) => addresses(
+            console,
+            typed,
+            console.store.records.keys().filter(|it| it.kind() == route::KIND),
+        ),
         (Takes::Logs, _) => {
             let all = console.store.entries_of(service::KIND).map(|entry| &entry.value.address);
             let mut all: Vec<_> = all.collect();

@@ -9,7 +9,7 @@ use crate::{
         settings::keymap::{Command, Group, Takes},
         state::{Console, Pane, Sort},
     },
-    kinds::{task, var},
+    kinds::{route, task, var},
     ops,
 };
 
@@ -211,12 +211,16 @@ fn changes() -> Vec<Row> {
         with(("edit", "[ADDRESS]", Takes::Records), "e", "edit the record in $EDITOR", Console::edit).writes()
             .hinted(|c| when(on_record(c), "edit")),
         with(("set", "ADDRESS FIELD=VALUE… [--unset FIELD]", Takes::Fields), "", "set or unset fields", Console::set).writes(),
-        plain("stop-or-start", "S", "stop or start; pause a schedule", Console::stop_or_start).writes(),
+        plain("stop-or-start", "S", "stop or start; pause a route or schedule", Console::stop_or_start).writes()
+            .hinted(|c| when(on_record(c) && c.selected_record().is_some_and(|it| route::is_paused(&it.spec)), "resume")),
         with(services("stop"), "", "drain and stop; keep the record", |c, words| c.switch(words, false)).writes(),
         with(services("start"), "", "start a stopped service or host", |c, words| c.switch(words, true)).writes(),
         with(services("restart"), "R", "restart instances or a balancer", Console::restart).writes()
             .hinted(|c| when(in_list(c) && (c.is_on_an_instance() || !c.marks.is_empty()), "restart")),
         with(services("reload"), "", "send instances their reload signal", Console::reload).writes(),
+        with(("pause", "[ROUTE…]", Takes::Route), "", "hold a route's requests", |c, words| c.pause(words, true)).writes(),
+        with(("resume", "[ROUTE…]", Takes::Route), "", "let a paused route go on", |c, words| c.pause(words, false)).writes(),
+        with(("maintenance", "[ROUTE…] [--page FILE]", Takes::Route), "", "begin or end a route's maintenance", Console::maintenance).writes(),
         with(("delete", "[ADDRESS…]", Takes::Records), "D", "delete a record and its resources", Console::delete).writes(),
         with(("rollback", "[ADDRESS] [--to REVISION] [--operation ID]", Takes::Records), "u", "roll back a record; asks first", Console::rollback).writes()
             .hinted(|c| when(c.chosen_event().is_some(), "roll back")),

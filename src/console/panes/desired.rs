@@ -16,7 +16,7 @@ use crate::{
         settings::Role,
         state::{Console, Opening, Pane, Sort, TreeRow, is_kind_row},
     },
-    kinds::{balancer, cluster, host, placement, route, service, var},
+    kinds::{When, balancer, cluster, host, placement, route, service, var},
     model::{Address, ProcessState, Record, fields, secret_ref, text},
     monitor::{Sample, Subject},
     ops::{self, Condition},
@@ -313,6 +313,15 @@ fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) 
             let row = row
                 .text(severity, format!("{good}/{}", reports.len()))
                 .fitting(Severity::Faint, " balancers  ");
+            let remark = console.kinds.status(&console.store, &record.address).summary;
+            let row = match remark {
+                Some((word, None)) => row.fitting(Severity::Warning, word + "  "),
+                Some((word, Some(When::Future(at) | When::Past(at)))) => row.fitting(
+                    Severity::Faint,
+                    format!("{word} {}  ", text::age(at.since(console.time()))),
+                ),
+                None => row,
+            };
             traffic::phrases(
                 row,
                 console.traffic(&record.address).as_ref(),

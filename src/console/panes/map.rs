@@ -31,7 +31,7 @@ const ONE_BY_ONE: usize = 8;
 const LINE: Role = Role::Border { focused: false };
 const AGE: usize = 5;
 
-/// A route with its service, or a service that has no route.
+/// A route with its service, or a service that has no route. A route with no service stands for it.
 pub struct Item<'a> {
     route: Option<&'a Record>,
     service: Address,
@@ -56,9 +56,10 @@ pub fn items(console: &Console) -> (Vec<Item<'_>>, Option<usize>) {
         let worst = severity(&service).max(route.and_then(|route| severity(&route.address)));
         (service, worst.unwrap_or(Severity::Good).max(Severity::Good))
     };
-    let routes = console.store.records_of(route::KIND).filter_map(|route| {
-        let (service, severity) = item(Some(route), route::service_of(route)?);
-        Some(Item { route: Some(route), service, severity })
+    let routes = console.store.records_of(route::KIND).map(|route| {
+        let (service, severity) =
+            item(Some(route), route::service_of(route).unwrap_or_else(|| route.address.clone()));
+        Item { route: Some(route), service, severity }
     });
     let mut items: Vec<_> = routes.collect();
     let listed: BTreeSet<_> = items.iter().map(|item| item.service.clone()).collect();
@@ -177,7 +178,12 @@ fn junction(line: usize, count: usize, [middle, last]: [&'static str; 2]) -> &'s
 impl Block<'_> {
     fn fill(&self, page: &mut Page, is_open: bool) {
         let (console, item) = (self.console, self.item);
-        let instances = ops::instances(&console.store, &item.service);
+        let instead = item.route.and_then(|route| route::instead_of_service(&route.spec));
+        let instances = if instead.is_some() {
+            Vec::new()
+        } else {
+            ops::instances(&console.store, &item.service)
+        };
         let mut groups: Vec<Vec<&InstanceView>> = Vec::new();
         for instance in &instances {
             let is_alone = |it: &InstanceView| {
@@ -218,6 +224,9 @@ impl Block<'_> {
                     Some((group, sample)) => {
                         self.instances(self.bar(row, group, sample, busiest), group, sample)
                     }
+                    None if line == 0 && instead.is_some() => {
+                        self.own_answer(row, instead.as_deref().unwrap_or_default())
+                    }
                     None if line == 0 => {
                         let severity = if is_blamed { Severity::Bad } else { Severity::Faint };
                         row.gap(self.columns.bar)
@@ -227,6 +236,19 @@ impl Block<'_> {
                 }
             });
         }
+    }
+
+    /// Draws what a route with no service does, and its figures.
+    fn own_answer(&self, row: Row, what: &str) -> Row {
+        let (console, columns, address) = (self.console, self.columns, self.item.address());
+        let row = row.text(LINE, "─".repeat(columns.bar.saturating_sub(2)) + "► ");
+        let row = row.cell(Severity::Plain, what, columns.instance + columns.version + AGE);
+        traffic::cells(
+            row,
+            &columns.figures,
+            console.traffic(address).as_ref(),
+            console.is_blamed(address),
+        )
     }
 
     /// Returns the figures of a line. A route on one line shows its own, which include the requests

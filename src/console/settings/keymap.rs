@@ -27,6 +27,7 @@ pub enum Takes {
     Nothing,
     Records,
     Service,
+    Route,
     /// A record, followed by its fields.
     Fields,
     /// Instances, services and tasks.
@@ -104,7 +105,8 @@ impl Keymap {
     pub fn add(&mut self, name: &str, custom: Custom) -> Result<(), String> {
         let yields = |it: &Command| {
             matches!(it.group, Group::Incident | Group::Traffic | Group::Demo)
-                || ["grep", "raw", "reload", "validate", "secret"].contains(&name)
+                || ["grep", "raw", "reload", "validate", "secret", "pause", "resume", "maintenance"]
+                    .contains(&name)
         };
         if let Some(own) =
             self.0.iter_mut().find(|it| it.name == name && it.custom.is_none() && yields(it))

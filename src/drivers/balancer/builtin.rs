@@ -14,7 +14,9 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 
-use super::{BalancerDriver, BalancerError, Measured, Pool, PoolChange, Pools, driver::Result};
+use super::{
+    BalancerDriver, BalancerError, Measured, Pool, PoolChange, Pools, Rule, driver::Result,
+};
 use crate::{
     logs,
     model::{Endpoints, Entry, Fields, Hash, fields, traffic::PoolTraffic},
@@ -29,6 +31,7 @@ pub const START_WITHIN: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "order", rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "one exists at a time")]
 pub enum ControlRequest {
     /// Reading the pool with an empty name returns problems that affect the whole balancer.
     Read {
@@ -47,15 +50,41 @@ pub enum ControlRequest {
     },
     /// The reply is a [`TrafficReply`]. The balancer then starts counting again.
     Traffic,
+    /// From the process that replaces this one: send the listening sockets and the pools, and then
+    /// stop accepting connections. Every later release has to understand both.
+    HandOver,
+    Retire,
+}
+
+/// What a balancer's entry keeps about its process.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lineage {
+    /// The build that started it. The first release, which cannot hand over, did not record that.
+    pub build: Option<String>,
+    /// Whether it starts while the process before it is still running.
+    pub takes_over: bool,
+}
+
+impl Lineage {
+    pub fn of(entry: &Entry) -> Self {
+        fields::parse(&entry.private).unwrap_or_default()
+    }
 }
 
 /// The time since the last such reply, and the pools that had requests in it.
 pub type TrafficReply = (Duration, BTreeMap<String, PoolTraffic>);
 
-/// Returns the control socket's path, relative to the project folder. The name is truncated and
-/// hashed because socket paths have a length limit.
-fn socket(folder: &Folder, name: &str) -> PathBuf {
-    let path = folder.run().join(format!("{name:.64}-{:.8}.sock", Hash::of_bytes(name.as_bytes())));
+/// The ending of the link to the control socket of the balancer's newest process.
+const LINK: &str = "current";
+/// The ending of a control socket. The first release has nothing before it, and no link.
+const SOCKET: &str = "sock";
+
+/// Returns the path of a control socket or its link, relative to the project folder. The name is
+/// truncated and hashed because socket paths have a length limit.
+fn socket(folder: &Folder, name: &str, ending: &str) -> PathBuf {
+    let path =
+        folder.run().join(format!("{name:.64}-{:.8}.{ending}", Hash::of_bytes(name.as_bytes())));
     path.strip_prefix(folder.root()).map_or_else(|_| path.clone(), PathBuf::from)
 }
 
@@ -70,23 +99,50 @@ pub fn reachable(listen: SocketAddr) -> SocketAddr {
     SocketAddr::new(ip, listen.port())
 }
 
-pub fn outputs(listen: SocketAddr) -> Fields {
-    let url = format!("http://{}", reachable(listen));
-    fields::of(&json!({ "listen": listen, "port": listen.port(), "url": url }))
+/// `host` is the address of the balancer's host, if it is on one.
+pub fn outputs(listen: SocketAddr, tls: Option<SocketAddr>, host: Option<IpAddr>) -> Fields {
+    let mut all = Fields::new();
+    for (prefix, scheme, listen) in [("", "http", Some(listen)), ("tls_", "https", tls)] {
+        let Some(listen) = listen else { continue };
+        let url = format!("{scheme}://{}", reachable_on(host, listen));
+        let own = [("listen", json!(listen)), ("port", json!(listen.port())), ("url", json!(url))];
+        all.extend(own.map(|(name, value)| (format!("{prefix}{name}"), value)));
+    }
+    all
+}
+
+/// Like [`reachable`], from anywhere if the listener is on the host with this address.
+pub fn reachable_on(host: Option<IpAddr>, listen: SocketAddr) -> SocketAddr {
+    let host = host.filter(|_| listen.ip().is_unspecified());
+    host.map_or(reachable(listen), |ip| SocketAddr::new(ip, listen.port()))
+}
+
+/// Returns the address that the entry's process listens on for `listen` or `tls_listen`.
+pub fn address_of(entry: &Entry, field: &str) -> Option<SocketAddr> {
+    entry.outputs.get(field)?.as_str()?.parse().ok()
 }
 
 pub fn launch(folder: &Folder, entry: &Entry) -> Option<Launch> {
-    let listen: SocketAddr = entry.outputs.get("listen")?.as_str()?.parse().ok()?;
-    let socket = socket(folder, entry.address.name());
+    let (listen, tls_listen) = (address_of(entry, "listen")?, address_of(entry, "tls_listen"));
+    let (name, Lineage { build, takes_over }) = (entry.address.name(), Lineage::of(entry));
+    let ending = build.map_or(SOCKET.to_owned(), |_| format!("{}.{SOCKET}", entry.generation));
+    let (link, socket) = (socket(folder, name, LINK), socket(folder, name, &ending));
+    let mut program = Program::trueup(&[
+        "proxy",
+        "--listen",
+        &listen.to_string(),
+        "--control",
+        &socket.to_string_lossy(),
+        "--link",
+        &link.to_string_lossy(),
+    ]);
+    program.argv.extend(tls_listen.map(|it| format!("--tls-listen={it}")));
+    program.argv.extend(takes_over.then(|| "--take-over".to_owned()));
     let second = Duration::from_secs(1);
     Some(Launch {
-        program: Program::trueup(&[
-            "proxy",
-            "--listen",
-            &listen.to_string(),
-            "--control",
-            &socket.to_string_lossy(),
-        ]),
+        program: Program { may_use_low_ports: true, ..program },
+        also_listens: tls_listen,
+        takes_over,
         pre_start: None,
         reload: None,
         listen: Some(listen),
@@ -106,16 +162,21 @@ pub fn launch(folder: &Folder, entry: &Entry) -> Option<Launch> {
     })
 }
 
-pub struct Builtin(PathBuf);
+/// The paths at which the balancer may be, in the order in which they are tried.
+pub struct Builtin([PathBuf; 2]);
 
 impl Builtin {
     pub fn new(folder: &Folder, name: &str) -> Self {
-        Self(folder.root().join(socket(folder, name)))
+        Self([LINK, SOCKET].map(|ending| folder.root().join(socket(folder, name, ending))))
     }
 
     async fn send<T: DeserializeOwned>(&self, order: &ControlRequest) -> Result<T> {
-        let reply = control_socket::request(&self.0, order).await?;
-        reply.ok_or_else(|| BalancerError::Absent(control_socket::NOT_RUNNING.to_owned()))
+        for path in &self.0 {
+            if let Some(reply) = control_socket::request(path, order).await? {
+                return Ok(reply);
+            }
+        }
+        Err(BalancerError::Absent(control_socket::NOT_RUNNING.to_owned()))
     }
 }
 
@@ -132,8 +193,8 @@ impl BalancerDriver for Builtin {
     async fn read_all(&self, pools: &BTreeSet<String>) -> Result<Pools> {
         let mut found =
             self.send::<Vec<Pool>>(&ControlRequest::ReadAll { pools: pools.clone() }).await;
-        // An upgrade does not restart balancers, and an older one closes the connection on a
-        // request that it does not know.
+        // A balancer of the first release stays until it can be replaced, and closes the connection
+        // on a request that it does not know.
         if matches!(found, Err(BalancerError::Failed(_))) {
             let each = stream::iter(pools).then(|pool| self.read(pool)).boxed();
             found = each.try_collect().await;
@@ -145,7 +206,11 @@ impl BalancerDriver for Builtin {
         let (rule, weights) = (change.rule.clone(), change.weights.clone());
         let changed: Pool =
             self.send(&ControlRequest::Change { pool: pool.to_owned(), change }).await?;
-        if changed.rule != rule || weights.is_some_and(|it| it != changed.weights) {
+        // A balancer that cannot hold requests serves as it did before.
+        let comparable = |rule: Option<Rule>| rule.map(|it| Rule { awaits_members: false, ..it });
+        if comparable(changed.rule.clone()) != comparable(rule)
+            || weights.is_some_and(|it| it != changed.weights)
+        {
             let why = "the balancer was started by an older trueup that lacks these settings; restart it with `trueup restart`";
             return Err(why.to_owned().into());
         }

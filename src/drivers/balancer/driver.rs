@@ -6,25 +6,10 @@ use std::{
 };
 
 use async_trait::async_trait;
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::weights::Weights;
-use crate::model::{Endpoints, Span, TargetReport, traffic::PoolTraffic};
-
-/// Which requests a built-in balancer sends to a pool, and how. External balancers configure this
-/// themselves.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Rule {
-    pub host: Option<String>,
-    pub path: String,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub reply_timeout: Option<Span>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub trusted_proxies: Vec<IpNet>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub access_log: bool,
-}
+use super::{Rule, weights::Weights};
+use crate::model::{Endpoints, TargetReport, certificate::ServedCertificate, traffic::PoolTraffic};
 
 /// A pool as its balancer reports it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -44,6 +29,11 @@ pub struct Pool {
     /// A problem that no write can fix.
     #[serde(rename = "complaint")]
     pub warning: Option<String>,
+    /// As in [`TargetReport`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub certificates: Vec<ServedCertificate>,
 }
 
 impl Pool {
@@ -51,7 +41,8 @@ impl Pool {
     pub fn reported(self, report: TargetReport, change: Option<PoolChange>) -> TargetReport {
         let (create, destroy) = change.map(|change| (change.add, change.drain)).unwrap_or_default();
         let serving = &self.serving | &self.foreign;
-        TargetReport { serving, draining: self.draining, create, destroy, ..report }
+        let Self { draining, problem, certificates, .. } = self;
+        TargetReport { serving, draining, create, destroy, problem, certificates, ..report }
     }
 }
 

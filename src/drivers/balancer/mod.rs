@@ -3,15 +3,18 @@
 
 pub mod builtin;
 pub mod caddy;
+pub mod certificate_files;
 pub mod config_file;
 pub mod driver;
 pub mod file;
 pub mod haproxy;
+pub mod rule;
 pub mod socket;
 pub mod spec;
 pub mod weights;
 
 pub use self::{
-    driver::{BalancerDriver, BalancerError, Measured, Pool, PoolChange, Pools, Rule},
+    driver::{BalancerDriver, BalancerError, Measured, Pool, PoolChange, Pools},
+    rule::Rule,
     spec::Spec,
 };

@@ -25,6 +25,8 @@ pub enum Spec {
     /// Port 0 picks a free port, which is then kept.
     Builtin {
         listen: SocketAddr,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        tls_listen: Option<SocketAddr>,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         trusted_proxies: Vec<IpNet>,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]

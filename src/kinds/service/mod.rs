@@ -242,12 +242,17 @@ impl Kind for Service {
         (address, spec): (&Address, &Fields),
         other: &Address,
         _: &Fields,
-    ) -> Option<Claim> {
+    ) -> Vec<Claim> {
         let is_there = |place: &Place| place.is_cluster() && place.address() == other;
         let group = spec.get("group").map(|group| format!("/{}", fields::show(group)));
         let thing =
             format!("{}{} on {other}", object_name(address, spec), group.unwrap_or_default());
-        Place::named_in(spec).iter().any(is_there).then_some((ON.to_owned(), thing))
+        Place::named_in(spec)
+            .iter()
+            .any(is_there)
+            .then_some((ON.to_owned(), thing))
+            .into_iter()
+            .collect()
     }
 
     fn incompatibility(

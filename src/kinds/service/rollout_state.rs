@@ -52,6 +52,9 @@ pub struct Batch {
     pub indices: BTreeSet<u32>,
     /// Whether these indices already had instances.
     pub replaces: bool,
+    /// Whether those instances stop before their replacements start.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_gap: bool,
 }
 
 impl Halt {

@@ -276,6 +276,9 @@ impl Instance {
                 user: fixed.user.clone(),
                 part_of: None,
                 limits: fixed.limits.parsed(),
+                may_use_low_ports: self
+                    .port
+                    .is_some_and(|it| it < crate::os::port::FIRST_UNPRIVILEGED),
             },
             pre_start: (fixed.pre_start.as_ref()).map(|command| PreStart {
                 argv: command.argv(),
@@ -285,6 +288,8 @@ impl Instance {
                 .token()
                 .map(|token| Reload { signal: reloading.signal().to_owned(), token }),
             listen: self.endpoint(),
+            also_listens: None,
+            takes_over: false,
             probe: check.map(probe),
             stop_signal: stop_signal.clone().unwrap_or_else(|| STOP_SIGNAL.to_owned()),
             stop_timeout: stop_timeout.map_or(STOP_TIMEOUT, |span| span.0),

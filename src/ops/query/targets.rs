@@ -8,7 +8,7 @@ use super::instances::{self, InstanceView};
 use crate::{
     drivers::balancer::Pool,
     engine::{self, Limits},
-    kinds::{balancer, placement, route, service},
+    kinds::{balancer, placement, route},
     model::{Address, Endpoints, Place, ProcessState, TargetReport, fields},
     ops::{
         remote::{GRACE, Relay, RemoteRequest},
@@ -39,7 +39,12 @@ pub fn check<'a>(
             let owned = route::owned(state, &address);
             let binding =
                 (balancer.and_then(|record| fields::parse(&record.spec).ok())).map(|it| {
-                    spec.binding(&stack.folder, &address, it, healthy(state, &spec.service, &owned))
+                    spec.binding(
+                        &stack.folder,
+                        &address,
+                        it,
+                        healthy(state, spec.service(), &owned),
+                    )
                 });
             let place = placement::of_binding(state, &address).unwrap_or_else(Place::local);
             let wait_limit = if stack.here.serves(&place) { limit } else { limit + GRACE };
@@ -76,8 +81,8 @@ pub fn check<'a>(
 
 /// Returns the endpoints that should be in the pool. An instance of unknown health counts if it is
 /// in `kept`, because the balancer's agent keeps those that answer it.
-fn healthy(state: &State, service: &str, kept: &Endpoints) -> Endpoints {
-    let Ok(address) = Address::new(service::KIND, service) else { return Endpoints::new() };
+fn healthy(state: &State, service: Option<Address>, kept: &Endpoints) -> Endpoints {
+    let Some(address) = service else { return Endpoints::new() };
     let instances = instances::instances(state, &address).into_iter().map(InstanceView::confirmed);
     let serving = |instance: InstanceView| match instance.state {
         ProcessState::Healthy => instance.endpoint,

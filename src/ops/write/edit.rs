@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::{
     engine::RunPolicy,
     kinds::{
-        Checked, Kind, balancer, host, placement,
+        Checked, Kind, balancer, host, placement, route,
         service::{self, autoscale},
         substitution, task, var,
     },
@@ -31,6 +31,9 @@ pub enum Edit {
     Restart(Option<u32>),
     /// Sends every instance its reload signal. The spec is unchanged.
     Reload,
+    /// Makes a route hold its requests, and lets them go.
+    Pause,
+    Resume,
     Set(Vec<Assignment>),
     /// Restores the whole spec of an earlier revision.
     Restore(Revision, Fields),
@@ -110,6 +113,8 @@ impl Edit {
             Self::Stop => Verb::Stop,
             Self::Restart(_) => Verb::Restart,
             Self::Reload => Verb::Reload,
+            Self::Pause => Verb::Pause,
+            Self::Resume => Verb::Resume,
             Self::Merge(draft) if draft.as_count().is_some() => Verb::Scale,
             Self::Set(_) | Self::Merge(_) => Verb::Set,
             Self::Retry => Verb::Retry,
@@ -119,7 +124,10 @@ impl Edit {
 
     /// Returns the kind that this edit applies to, or `None` if it applies to any.
     pub fn kind(&self) -> Option<&'static str> {
-        (self.is_count() || self.is_for_instances()).then_some(service::KIND)
+        match self {
+            Self::Pause | Self::Resume => Some(route::KIND),
+            _ => (self.is_count() || self.is_for_instances()).then_some(service::KIND),
+        }
     }
 
     pub fn policy(&self) -> RunPolicy {
@@ -160,12 +168,10 @@ impl Edit {
         }
     }
 
-    /// Returns the record's spec with this edit applied and validated. Relations to other records
-    /// are not checked.
-    pub fn make(&self, kind: &dyn Kind, record: &Record) -> Result<Checked> {
-        let (address, mut spec) = (&record.address, record.spec.clone());
+    /// Refuses an edit that is for another kind of record.
+    fn check_kind(&self, kind: &dyn Kind, Record { address, spec, .. }: &Record) -> Result<()> {
         let is_switch = matches!(self, Self::Start | Self::Stop);
-        if is_switch && kind.name() == task::KIND && !task::schedule::is_timed(&spec) {
+        if is_switch && kind.name() == task::KIND && !task::schedule::is_timed(spec) {
             return Err(Error::Invalid(format!(
                 "{address} has no schedule to {}",
                 self.verb().name()
@@ -174,18 +180,32 @@ impl Edit {
         let is_switchable = is_switch && [host::KIND, task::KIND].contains(&kind.name());
         let is_for_balancer = *self == Self::Restart(None)
             && kind.name() == balancer::KIND
-            && balancer::is_builtin(&spec);
-        if self.kind().is_some_and(|only| only != kind.name()) && !is_switchable && !is_for_balancer
+            && balancer::is_builtin(spec);
+        if let Some(only) =
+            self.kind().filter(|&only| only != kind.name() && !is_switchable && !is_for_balancer)
         {
+            let verb = self.verb().name();
             return Err(Error::Invalid(format!(
-                "{} is for services, and {address} is not a service",
-                self.verb().name()
+                "{verb} is for {only}s, and {address} is not a {only}"
             )));
         }
+        Ok(())
+    }
+
+    /// Returns the record's spec with this edit applied and validated. Relations to other records
+    /// are not checked.
+    pub fn make(&self, kind: &dyn Kind, record: &Record) -> Result<Checked> {
+        let (address, mut spec) = (&record.address, record.spec.clone());
+        self.check_kind(kind, record)?;
         let mut set = |field: &str, value: Value| drop(spec.insert(field.to_owned(), value));
         match self {
             Self::Start => set("state", "running".into()),
             Self::Stop => set("state", "stopped".into()),
+            Self::Pause => set(route::PAUSED.0, route::PAUSED.1.into()),
+            Self::Resume if record.manifest.contains_key(route::PAUSED.0) => {
+                set(route::PAUSED.0, "running".into());
+            }
+            Self::Resume => drop(spec.remove(route::PAUSED.0)),
             Self::Scale(Count::To(count)) => set("instances", (*count).into()),
             Self::Scale(Count::By(step)) => match i64::from(service::count(&record.spec)) {
                 now if now + step < 0 => {
@@ -276,10 +296,10 @@ impl Assignment {
         let parsed =
             || manifest::parse_value(text, shape).or_else(|| serde_json::from_str(text).ok());
         let value = match shape {
+            Some(
+                schema::Shape::Places { .. } | schema::Shape::Custom(schema::BaseType::Texts, _),
+            ) => parsed().or_else(|| Some(text.split(',').collect())),
             Some(schema::Shape::Text(_) | schema::Shape::Custom(..)) => None,
-            Some(schema::Shape::Places { .. }) => {
-                parsed().or_else(|| Some(text.split(',').collect()))
-            }
             Some(schema::Shape::Command) => parsed().filter(Value::is_array),
             _ => parsed(),
         };

@@ -150,7 +150,10 @@ fn resources(folder: &Folder, kinds: &Kinds, specs: &Specs) -> Resources {
                 all.insert(resource, (address.clone(), field.to_owned()));
             }
         };
-        for host in hosts(specs, spec) {
+        // A route listens wherever its balancers are.
+        let balancers = route_balancers(specs, address, spec);
+        let owners = if balancers.is_empty() { vec![spec] } else { balancers };
+        for host in owners.into_iter().flat_map(|owner| hosts(specs, owner)) {
             for (field, listen) in kind.listens(spec, host) {
                 add(field, format!("port {}", listen.port()), true, host);
             }
@@ -206,11 +209,7 @@ fn hosts(specs: &Specs, spec: &Fields) -> Vec<Option<IpAddr>> {
 }
 
 fn route_balancers<'a>(specs: &'a Specs, address: &Address, spec: &Fields) -> Vec<&'a Fields> {
-    let names = spec["balancers"].as_array().filter(|_| address.kind() == route::KIND);
-    let addresses = names
-        .into_iter()
-        .flatten()
-        .filter_map(|it| Address::new(balancer::KIND, it.as_str()?).ok());
+    let addresses = route::balancers(spec).filter(|_| address.kind() == route::KIND);
     addresses.filter_map(|address| specs.get(&address)).collect()
 }
 

@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{edit::refuse, records, staging::Staged};
 use crate::{
     engine::graph,
-    kinds::{Checked, Kind, balancer, cluster, host, service},
+    kinds::{Checked, Kind, balancer, cluster, host, route, service},
     manifest::relations,
-    model::{Address, Fields, Record},
+    model::{Address, Record},
     ops::stack::{Stack, error::Result},
-    schema::Mention,
     store::{Compare, Range, State, Txn, keys},
 };
 
@@ -30,24 +29,22 @@ pub async fn check(
     let claims_more = has > had.max(MANY_PORTS)
         || kind.placed_claims(address, &after.spec) != kind.placed_claims(address, &before.spec);
     let offers_other = kind.outputs(&after.spec) != kind.outputs(&before.spec);
-    let claims_other = |other: &Mention| {
-        let [old, new] = [&before.spec, &after.spec]
-            .map(|spec| kind.claims_on((address, spec), &other.address, &Fields::new()));
-        old != new
-    };
+    // What a route may ask for depends on its balancers.
+    let is_routing =
+        [route::KIND, balancer::KIND].contains(&kind.name()) && before.spec != after.spec;
     let asks_other_of_cluster = after.mentions.iter().any(|it| it.address.kind() == cluster::KIND)
         && cluster::possible_incompatibilities(&before.spec)
             != cluster::possible_incompatibilities(&after.spec);
-    let names_other = kind.check(&before.spec).mentions != after.mentions
-        || asks_other_of_cluster
-        || after.mentions.iter().any(claims_other);
+    let names_other =
+        kind.check(&before.spec).mentions != after.mentions || asks_other_of_cluster || is_routing;
     if !(claims_more || offers_other || names_other) {
         return Ok(());
     }
     let mut ranges = vec![Range::prefix(keys::RECORDS)];
     if !offers_other && !names_other {
         // Services and balancers share the ports of their hosts.
-        let rivals = BTreeSet::from([kind.name(), service::KIND, balancer::KIND, host::KIND]);
+        let rivals =
+            BTreeSet::from([kind.name(), service::KIND, balancer::KIND, route::KIND, host::KIND]);
         ranges =
             rivals.iter().map(|kind| Range::Prefix(format!("{}{kind}.", keys::RECORDS))).collect();
     }

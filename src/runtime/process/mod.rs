@@ -43,6 +43,11 @@ pub struct Launch {
     pub program: Program,
     /// The address that the process will listen on.
     pub listen: Option<SocketAddr>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub also_listens: Option<SocketAddr>,
+    /// Whether it gets its ports from the process that it replaces, while that is still running.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_over: bool,
     /// Without a probe, a running process counts as healthy.
     pub probe: Option<Probe>,
     pub stop_signal: String,
@@ -87,6 +92,10 @@ fn signal_named(name: &str) -> Signal {
 impl Launch {
     pub fn port(&self) -> Option<u16> {
         self.listen.map(|listen| listen.port())
+    }
+
+    pub fn listens(&self) -> impl Iterator<Item = SocketAddr> + use<> {
+        self.listen.into_iter().chain(self.also_listens)
     }
 
     /// Returns the launch with all its variables and secret values. The result must never be stored

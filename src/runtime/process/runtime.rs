@@ -181,12 +181,16 @@ impl Runtime for ProcessRuntime {
         vault: Arc<Vault>,
         rereads_env: bool,
     ) -> Result<Box<dyn Instance>, StartError> {
+        let has_predecessor = launch.takes_over
+            && launch_file::by_entry(&self.folder).iter().any(|(other, file)| {
+                other.address == id.address && os::process::is_alive(&file.process)
+            });
         // Otherwise another program on the port could pass the health check instead of this one.
-        if let Some(listen) = launch.listen
-            && let Err(error) = os::port::check(listen)
-        {
-            let refusal = os::blocking(move || os::port::refusal(listen, &error)).await;
-            return Err(StartError::PortTaken(listen.port(), refusal));
+        for listen in launch.listens().filter(|_| !has_predecessor) {
+            if let Err(error) = os::port::check(listen) {
+                let refusal = os::blocking(move || os::port::refusal(listen, &error)).await;
+                return Err(StartError::PortTaken(listen.port(), refusal));
+            }
         }
         // Starts that hang, for example on a lost mount, must not block all other starts.
         let _slot = timeout(Duration::from_secs(1), self.starting.acquire()).await;

@@ -271,7 +271,7 @@ impl Job {
             if action == Action::Create { StepStatus::Creating } else { StepStatus::Updating };
         let note =
             change.as_ref().map(|change| format!("+{} −{}", change.add.len(), change.drain.len()));
-        let effect = self.update(binding, found, change.clone(), &owned);
+        let effect = Box::pin(self.update(binding, found, change.clone(), &owned));
         let Some(effect) = self.step(entry, status, note, effect).await? else {
             return Ok(None);
         };
@@ -356,8 +356,12 @@ impl Job {
 
     async fn remove(&self) -> Attempt {
         let Some(newest) = self.state.entry(&self.address) else { return Ok(None) };
-        let removed =
-            self.step(newest.value.clone(), StepStatus::Deleting, None, self.remove_all_members());
+        let removed = self.step(
+            newest.value.clone(),
+            StepStatus::Deleting,
+            None,
+            Box::pin(self.remove_all_members()),
+        );
         Ok(removed.await?.map(|effect| Done {
             pool: effect.pool,
             change: None,

@@ -105,6 +105,7 @@ impl Status<Desired> for BindingStatus {
                     && report.error == last.error =>
             {
                 (last.serving, last.draining) = (report.serving, report.draining);
+                (last.problem, last.certificates) = (report.problem, report.certificates);
             }
             last => *last = Some(report),
         }
@@ -245,6 +246,10 @@ impl Bindings {
 
     pub fn active(&self) -> impl Iterator<Item = StepReport> {
         self.workers.all.values().filter_map(|worker| worker.status.step.clone())
+    }
+
+    pub fn report(&self, binding: &Address) -> Option<&TargetReport> {
+        self.workers.all.get(binding)?.status.report.as_ref()
     }
 
     pub fn reports(&self) -> BTreeMap<&Address, Option<TargetReport>> {

@@ -8,16 +8,20 @@ use std::net::SocketAddr;
 use super::probes::{Probes, passes};
 use crate::{
     agent::controllers::context::Context,
-    drivers::balancer::weights::{self, Weights},
+    drivers::balancer::{
+        Rule,
+        weights::{self, Weights},
+    },
     kinds::{
         guarded, placement,
         route::RouteBinding,
-        service::{self, Instance},
+        service::{self, Instance, RolloutState},
     },
     model::{
         Address, Endpoints, Entry, Place, ProcessState, fields, rollout::RolloutStage, secret_ref,
     },
     runtime::process::HttpCheck,
+    store::State,
 };
 
 /// Returns the instance's HTTP health check, unless it contains a secret, which this agent may not
@@ -57,7 +61,28 @@ pub fn fill(cx: &Context, probes: &mut Probes, binding: RouteBinding) -> RouteBi
             _ => {}
         }
     }
-    RouteBinding { members, weights, ..binding }
+    let awaits_members = members.is_empty() && is_being_replaced(cx.state, &service);
+    let rule = binding.rule.clone().map(|rule| Rule { awaits_members, ..rule });
+    RouteBinding { rule, members, weights, ..binding }
+}
+
+/// Returns whether a rollout has stopped an instance to make room for its replacement, and has
+/// neither finished nor returned to the last good version.
+fn is_being_replaced(state: &State, service: &Address) -> bool {
+    let has_gap = |placement: &Entry| {
+        let RolloutState { batch, good, .. } = RolloutState::of(placement);
+        let is_at_rest = |entry: &Entry| {
+            let running = fields::parse::<Instance>(&entry.inputs).ok().zip(entry.address.index());
+            let is_good =
+                running.zip(good.as_ref()).is_some_and(|((it, at), good)| good.is_run_by(&it, at));
+            entry.step.is_none() && is_good
+        };
+        let is_back =
+            |&index: &u32| state.entry(&service.with_part(index)).is_some_and(|it| is_at_rest(it));
+        batch.is_some_and(|batch| batch.has_gap && !batch.indices.iter().all(is_back))
+    };
+    state.records.get(service).is_some_and(|record| service::desired(&record.spec) > 0)
+        && state.family(service).any(|entry| entry.group && has_gap(entry))
 }
 
 /// Returns the endpoints of the healthy instances, from the end of their create to the start of

@@ -1,27 +1,37 @@
 //! Reconciles one route: computes each balancer's desired members, and reports the combined status.
 
+mod certificates;
+mod index;
 pub mod members;
 mod probes;
+mod url;
 
 use std::{
     cell::OnceCell,
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
 use serde_json::json;
 
-use self::probes::Probes;
+use self::{
+    certificates::Certificates,
+    index::{RouteIndex, successors},
+    probes::Probes,
+    url::url,
+};
 use super::{
     Controller,
     bindings::{Desired, DrainingMembers, Progress},
-    context::{Context, Reconciled},
+    context::{Blocker, Context, Reconciled},
 };
 use crate::{
     agent::{
         reports,
         supervisor::SupervisorContext,
         workers::{WorkerSet, Workers},
+        writer::Writer,
     },
     engine::{Limits, resolve},
     kinds::{
@@ -29,22 +39,48 @@ use crate::{
         route::{self, RouteBinding, Spec},
         service,
     },
-    model::{Address, Endpoints, Entry, Phase, ProcessState, Record, Revision, StepStatus, fields},
-    store::{State, Txn, keys},
+    model::{
+        Address, Endpoints, Entry, Phase, ProcessState, Record, Revision, StepStatus, Timestamp,
+        fields,
+    },
+    store::{Txn, keys},
 };
 
 /// How long a balancer that reloads waits for more instances, so as to add them all in one write.
 const MEMBER_BATCH_WINDOW: Duration = Duration::from_secs(1);
+/// How long a TCP route may wait for its port, which an instance may just have given up.
+const PORT_FREED_WITHIN: Duration = Duration::from_secs(3);
 
 pub struct Routes {
     probes: Probes,
+    certificates: Certificates,
+    /// Since when each TCP route has been without its port.
+    lacks_port: BTreeMap<Address, Timestamp>,
     /// The index of the route records, built on first use at each revision.
     index: (Revision, OnceCell<RouteIndex>),
 }
 
 impl Routes {
-    pub fn new(context: &SupervisorContext) -> Self {
-        Self { probes: Workers::new(&context.wake), index: Default::default() }
+    pub fn new(context: &Arc<SupervisorContext>, writer: &Arc<Writer>) -> Self {
+        let (probes, certificates) =
+            (Workers::new(&context.wake), Certificates::new(context, writer));
+        Self { probes, certificates, lacks_port: BTreeMap::new(), index: Default::default() }
+    }
+
+    /// Returns what keeps a route whose bindings are in sync from working on this agent's balancers.
+    fn blocker(&mut self, cx: &Context, record: &Record, is_changing: bool) -> Option<Blocker> {
+        let reports = || route::bindings(record).filter_map(|at| cx.bindings.report(&at));
+        let problem =
+            reports().find_map(|it| Some(format!("{}: {}", it.name(), it.problem.as_ref()?)));
+        let earlier = self.lacks_port.remove(&record.address).filter(|_| !is_changing);
+        let Some(problem) = problem else {
+            return self.certificates.blocker(cx, record, reports());
+        };
+        let since = earlier.unwrap_or(cx.now);
+        self.lacks_port.insert(record.address.clone(), since);
+        let may_pass =
+            record.spec.contains_key("listen") && cx.now.since(since) < PORT_FREED_WITHIN;
+        Some((if may_pass { Phase::Working } else { Phase::Failed }, problem))
     }
 }
 
@@ -53,11 +89,16 @@ impl Controller for Routes {
         route::KIND
     }
 
+    fn begin_round(&mut self, cx: &Context) {
+        self.certificates.advance(cx);
+    }
+
     fn reconcile(&mut self, cx: &mut Context, address: &Address, out: &mut Reconciled) {
         if self.index.0 != cx.state.revision {
             self.index = (cx.state.revision, OnceCell::new());
         }
         reconcile(cx, self, address, out);
+        self.certificates.next_due(address).into_iter().for_each(|at| out.wake_by(at));
     }
 
     fn publish(&self, cx: &Context, txn: &mut Txn) {
@@ -70,6 +111,7 @@ impl Controller for Routes {
             place.is_some_and(|it| !placement::is_ours(state, cx.here, &it))
         };
         reports::sync(txn, (&state.targets, is_theirs), cx.bindings.reports(), keys::target);
+        self.certificates.remove_unused(cx, txn);
     }
 
     fn runs_without_store(&self) -> bool {
@@ -77,7 +119,7 @@ impl Controller for Routes {
     }
 
     fn workers(&mut self) -> Vec<&mut dyn WorkerSet> {
-        vec![&mut self.probes]
+        vec![&mut self.probes, self.certificates.workers()]
     }
 }
 
@@ -138,16 +180,22 @@ fn reconcile(cx: &mut Context, routes: &mut Routes, address: &Address, out: &mut
             _ => {}
         }
     }
-    let service = spec.as_ref().and_then(|spec| Address::new(service::KIND, &spec.service).ok());
+    let service = spec.as_ref().and_then(Spec::service);
     let places = service.and_then(|at| Some(state.records.get(&at)?.places())).unwrap_or_default();
     if let Some(far) =
         places.iter().find(|it| !wanted.is_empty() && members::is_out_of_reach(cx, it))
     {
         errors.push(format!("its service runs on {far}, which has no network address; set `on` for both the service and the balancer"));
     }
+    let is_changing = unmet.as_ref().is_some_and(|(phase, _)| *phase == Phase::Working);
+    let blocker = if errors.is_empty() {
+        record.filter(|_| frozen.is_none()).and_then(|it| routes.blocker(cx, it, is_changing))
+    } else {
+        Some((Phase::Failed, errors.join("; ")))
+    };
     match (record, unmet) {
         _ if pending => {}
-        _ if !errors.is_empty() => out.report((Phase::Failed, errors.join("; "))),
+        _ if blocker.is_some() => blocker.into_iter().for_each(|it| out.report(it)),
         // A service's rollout does not affect the status of a route that is already applied.
         (Some(record), Some(_)) if record.is_applied_in(&group) => {
             out.phase = Phase::Settled;
@@ -191,8 +239,7 @@ fn follow_balancers(cx: &Context, route: &Address, out: &mut Reconciled) -> bool
 /// Returns the bindings that the spec requires, without members. A binding that switches service
 /// keeps the old service until the new one is ready, and then switches in one write.
 fn wanted(cx: &Context, route: &Address, spec: &Spec) -> BTreeMap<Address, RouteBinding> {
-    let is_ready = Address::new(service::KIND, &spec.service)
-        .is_ok_and(|service| resolve::is_ready(cx.state, &service));
+    let is_ready = spec.service().is_none_or(|service| resolve::is_ready(cx.state, &service));
     let binding = |name: &String| {
         let address = route.with_part(name);
         let new = spec.binding(
@@ -205,60 +252,6 @@ fn wanted(cx: &Context, route: &Address, spec: &Spec) -> BTreeMap<Address, Route
         Some((address, old.filter(|old| !is_ready && old.service != new.service).unwrap_or(new)))
     };
     spec.balancers.iter().filter_map(binding).collect()
-}
-
-/// Route records, indexed by the pool and by the host and path that they use on a balancer.
-#[derive(Default)]
-pub struct RouteIndex {
-    by_pool: BTreeMap<String, Specs>,
-    by_host_and_path: BTreeMap<(Option<String>, String), Specs>,
-}
-
-impl RouteIndex {
-    fn of(state: &State) -> Self {
-        let mut index = Self::default();
-        for record in state.records_of(route::KIND) {
-            let Ok(spec) = fields::parse::<Spec>(&record.spec) else { continue };
-            let (address, rule) = (&record.value.address, spec.rule());
-            index
-                .by_pool
-                .entry(spec.pool(address))
-                .or_default()
-                .push((address.clone(), spec.clone()));
-            index
-                .by_host_and_path
-                .entry((rule.host, rule.path))
-                .or_default()
-                .push((address.clone(), spec));
-        }
-        index
-    }
-}
-
-type Specs = Vec<(Address, Spec)>;
-
-/// Returns the routes that take over one of this route's pools or paths, as after a rename.
-fn successors<'a>(
-    cx: &Context,
-    index: &'a OnceCell<RouteIndex>,
-    route: &Address,
-) -> BTreeSet<&'a Address> {
-    let index = index.get_or_init(|| RouteIndex::of(cx.state));
-    let mut found = BTreeSet::new();
-    for entry in cx.state.parts(route) {
-        let Some(binding) = RouteBinding::recorded(entry) else { continue };
-        let is_named =
-            |spec: &Spec| spec.balancers.iter().any(|it| Some(&**it) == entry.address.part());
-        // An external balancer may have been renamed together with the route.
-        let with_pool = index.by_pool.get(&binding.pool).into_iter().flatten();
-        let with_pool =
-            with_pool.filter(|(_, spec)| !binding.balancer.is_builtin() || is_named(spec));
-        let with_path =
-            binding.rule.clone().and_then(|it| index.by_host_and_path.get(&(it.host, it.path)));
-        let with_path = with_path.into_iter().flatten().filter(|(_, spec)| is_named(spec));
-        found.extend(with_pool.chain(with_path).map(|(address, _)| address));
-    }
-    found
 }
 
 fn balancer_of<'a>(cx: &Context<'a>, name: &str) -> Option<&'a Record> {
@@ -286,7 +279,11 @@ fn desired(
     let may_be_up = (state.copies(&address).filter_map(|copy| cx.processes.report(copy)))
         .any(|it| !matches!(it.state, ProcessState::Stopped | ProcessState::Crashed));
     let recorded = state.entry(at).and_then(|entry| RouteBinding::recorded(entry));
-    let binding = binding.map(|binding| members::fill(cx, &mut routes.probes, binding));
+    let mut binding = binding.map(|binding| members::fill(cx, &mut routes.probes, binding));
+    // A pause also reaches a binding that is kept as it was.
+    if let Some(rule) = binding.as_mut().and_then(|it| it.rule.as_mut()) {
+        rule.is_paused = state.records.get(&at.root()).is_some_and(|it| route::is_paused(&it.spec));
+    }
     let gathers = binding
         .as_ref()
         .zip(recorded.as_ref())
@@ -347,12 +344,4 @@ fn more_are_coming(cx: &Context, old: &RouteBinding, new: &RouteBinding) -> bool
         && steps.any(|step| {
             step.status == StepStatus::Creating && cx.now.since(step.since) < MEMBER_BATCH_WINDOW
         })
-}
-
-/// Returns the route's URL on its first built-in balancer.
-fn url(cx: &Context, spec: &Spec) -> Option<String> {
-    let mut entries =
-        spec.balancers.iter().filter_map(|name| cx.state.entry(&balancer_of(cx, name)?.address));
-    let base = entries.find_map(|entry| balancer::url(entry))?;
-    Some(format!("{base}{}", spec.rule().path.trim_end_matches('/')))
 }

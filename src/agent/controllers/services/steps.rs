@@ -48,9 +48,11 @@ impl Steps<'_, '_> {
     pub fn take(&mut self, step: Move) {
         match step {
             Move::Batch { indices, replaces } => {
-                let version = self.version.as_ref().map(Version::fingerprint);
-                self.rollout_state.batch =
-                    version.map(|version| Batch { version, indices, replaces });
+                self.rollout_state.batch = self.version.as_ref().map(|version| {
+                    let has_gap =
+                        replaces && (version.stops_first() || version.fixed_port(0).is_some());
+                    Batch { version: version.fingerprint(), indices, replaces, has_gap }
+                });
             }
             Move::Start(index) => self.start(index, self.version.clone()),
             Move::FallBack(index) => self.start(index, self.rollout_state.good.clone()),

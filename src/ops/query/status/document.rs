@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::{
+    kinds::route::certificates::CertificateView,
     model::{Action, Address, Author, Merged, ProcessState, StepStatus, Timestamp, text},
     monitor::Traffic,
     ops::query::{
@@ -76,6 +77,7 @@ pub struct BalancerStatus {
     pub kind: &'static str,
     pub state: ProcessState,
     pub url: Option<String>,
+    pub tls_url: Option<String>,
     pub pid: Option<i32>,
     /// The address of a balancer that trueup does not run.
     pub at: Option<String>,
@@ -85,10 +87,17 @@ pub struct BalancerStatus {
 #[derive(Debug, Serialize)]
 pub struct RouteStatus {
     pub address: Address,
+    pub url: Option<String>,
+    /// What the route does in place of sending requests to a service.
+    #[serde(skip)]
+    pub instead: Option<String>,
     /// The endpoints that every balancer serves, or `None` if that is unknown or there is no
     /// balancer.
     pub serving: Option<BTreeMap<String, Vec<u16>>>,
     pub balancers: Vec<TargetStatus>,
+    pub paused: bool,
+    pub maintenance: bool,
+    pub certificates: Vec<CertificateView>,
     pub traffic: Option<Traffic>,
     #[serde(skip)]
     pub merged: Merged,

@@ -30,7 +30,8 @@ use crate::{
     engine::Limits,
     kinds::{balancer, condition::Condition, placement, route, service, task},
     model::{
-        Address, Endpoints, Merged, Place, ProcessState, TargetReport, Timestamp, fields, merge,
+        Address, Endpoints, Merged, Place, ProcessState, Record, TargetReport, Timestamp, fields,
+        merge,
     },
     monitor::{Figures, Load, Moment, ReportRequest, Sample, Subject},
     ops::{
@@ -205,7 +206,7 @@ impl Status {
                 .collect(),
             routes: state
                 .records_of(route::KIND)
-                .map(|it| route_status(&it.address, &found))
+                .map(|it| route_status(state, it, &found))
                 .collect(),
             balancers: found.balancers,
             verdict: found.verdict,
@@ -235,7 +236,8 @@ fn balancer_status(
         address: address.clone(),
         kind: spec.as_ref().map_or("", balancer::Spec::kind),
         state: process.as_ref().map_or(ProcessState::Stopped, |process| process.state),
-        url: state.entry(address).and_then(|entry| balancer::url(entry)).map(str::to_owned),
+        url: output(state, address, "url"),
+        tls_url: output(state, address, "tls_url"),
         pid: process.as_ref().and_then(|process| process.pid),
         at: spec.as_ref().and_then(balancer::Spec::place).map(|(_, place)| place.to_owned()),
         error: process.and_then(|process| process.reason),
@@ -276,7 +278,12 @@ fn by_address(endpoints: &Endpoints) -> BTreeMap<String, Vec<u16>> {
     ports
 }
 
-fn route_status(route: &Address, found: &Findings) -> RouteStatus {
+fn output(state: &State, address: &Address, name: &str) -> Option<String> {
+    Some(state.entry(address)?.outputs.get(name)?.as_str()?.to_owned())
+}
+
+fn route_status(state: &State, record: &Record, found: &Findings) -> RouteStatus {
+    let route = &record.address;
     let reports = || found.targets.iter().filter(|report| report.address.is_within(route));
     let merged = merge(reports().map(TargetReport::served));
     let target = |report: &TargetReport| TargetStatus {
@@ -298,6 +305,11 @@ fn route_status(route: &Address, found: &Findings) -> RouteStatus {
             None
         },
         balancers: reports().map(target).collect(),
+        url: output(state, route, "url"),
+        instead: route::instead_of_service(&record.spec),
+        paused: route::is_paused(&record.spec),
+        maintenance: route::is_in_maintenance(&record.spec),
+        certificates: route::certificates::of(state, record, reports()),
         traffic: found.figures.traffic(&Subject::of(route)),
         merged,
     }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::document::{Problem, Status, TargetState};
 use crate::{
-    kinds::{condition::Condition, placement, service},
+    kinds::{condition::Condition, placement, route, service},
     model::{Address, ProcessState},
+    monitor::{Cause, Level},
     ops::{
         query::interruption,
         stack::{Stack, start_agent::wants_agent},
@@ -67,7 +68,12 @@ pub fn find(status: &Status, stack: &Stack, state: &State) -> Vec<Problem> {
             );
         }
     }
-    for cause in status.verdict.causes.iter().filter(|cause| cause.level.affects_users()) {
+    let is_listed = |cause: &&Cause| {
+        cause.level.affects_users()
+            || (cause.level == Level::Warning
+                && cause.address.as_ref().is_some_and(|it| it.kind() == route::KIND))
+    };
+    for cause in status.verdict.causes.iter().filter(is_listed) {
         cause.address.iter().for_each(|address| note(address, cause.message.clone()));
     }
     for (address, seen) in minor {

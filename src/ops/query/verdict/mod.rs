@@ -2,6 +2,7 @@
 //! and the alerts all use it, and it does no I/O.
 
 mod balancers;
+mod entrances;
 mod routes;
 mod services;
 

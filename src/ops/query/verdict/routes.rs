@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Evidence, first_line, services::Service};
+use super::{Evidence, entrances, first_line, services::Service};
 use crate::{
     kinds::{condition::Condition, route, service},
     model::{Address, ProcessState, Record, text},
@@ -29,26 +29,41 @@ pub(super) fn cause(
     service: Option<&Service>,
     others: &[Cause],
 ) -> Option<Cause> {
-    let route = Route { evidence, record, service: service? };
+    let (address, name) = (&record.address, record.address.name());
     let is_dead = |binding: Address| {
         let balancer = route::balancer_of(&binding);
         others.iter().any(|it| it.address == balancer && it.level.affects_users())
     };
     if route::has_no_targets(record) {
-        return Some(route.cause(Level::Down, "the route lists no balancer"));
+        return Some(Cause::new(
+            address,
+            Level::Down,
+            format!("{name}: the route lists no balancer"),
+        ));
     }
     if route::bindings(record).all(is_dead) {
         return None;
     }
-    let traffic = || route.errors().or_else(|| route.stall()).or_else(|| route.slowness());
-    let failure = || match evidence.is_any_stuck.then(|| evidence.condition(&record.address))? {
+    let own = entrances::cause(evidence, record);
+    // Whoever pauses a route is about to stop its instances.
+    if route::is_paused(&record.spec) {
+        return own;
+    }
+    let of_service = service.map(|service| Route { evidence, record, service }).and_then(|route| {
+        route
+            .without_members()
+            .or_else(|| route.errors())
+            .or_else(|| route.stall())
+            .or_else(|| route.slowness())
+    });
+    let failure = || match evidence.is_any_stuck.then(|| evidence.condition(address))? {
         Condition::Failed(why) if !route::bindings(record).any(is_dead) => Some(
-            (route.cause(Level::Warning, &first_line(&why)))
-                .with_remedy("reconcile".to_owned(), format!("reconcile {}", record.address)),
+            Cause::new(address, Level::Warning, format!("{name}: {}", first_line(&why)))
+                .with_remedy("reconcile".to_owned(), format!("reconcile {address}")),
         ),
         _ => None,
     };
-    route.without_members().or_else(traffic).or_else(failure)
+    of_service.into_iter().chain(own).max_by_key(|cause| cause.level).or_else(failure)
 }
 
 struct Route<'a> {
@@ -121,6 +136,10 @@ impl Route<'_> {
         let (address, name) = (&service.record.address, service.record.address.name());
         let is_new = state.entry(&self.record.address).is_none_or(|it| it.applied.is_none());
         let is_failing = service.cause.as_ref().is_some_and(|it| it.level != Level::Starting);
+        let is_holding = |binding: Address| {
+            let rule = state.entry(&binding).and_then(|it| route::RouteBinding::recorded(it)?.rule);
+            rule.is_some_and(|rule| rule.awaits_members)
+        };
         let down = |why: String| Cause {
             blames: vec![address.clone()],
             ..self.cause(Level::Down, &format!("no instance serves; {why}"))
@@ -133,6 +152,9 @@ impl Route<'_> {
                     .with_remedy(format!("scale {name} to 1"), format!("scale {address} 1"))
             }
             _ if service.desired == 0 => down(format!("the hosts of {name} are drained")),
+            _ if !is_failing && route::bindings(self.record).any(is_holding) => {
+                self.cause(Level::Degraded, &format!("requests wait while {name} is replaced"))
+            }
             _ if is_new && !is_failing => self.cause(Level::Starting, "starting"),
             (Some(own), Some(why)) if is_failing => {
                 let blames =
