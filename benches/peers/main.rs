@@ -16,6 +16,7 @@ mod harness;
 mod meter;
 mod monitoring;
 mod one_record;
+mod proxies;
 mod proxy;
 mod report;
 mod screen;
@@ -51,7 +52,7 @@ enum Work {
     Latency,
     /// The console and the agent while up to 200 services get traffic
     Monitoring,
-    /// The built-in balancer under wrk, compared with HAProxy
+    /// The built-in balancer under wrk, compared with HAProxy, Caddy and Traefik
     Proxy,
     /// Bad and good releases, and an autoscaled service, under wrk
     Traffic,

@@ -6,7 +6,10 @@ use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 
 use super::{Proxy, body::Fault, files, headers::HeaderSink, pool::Pool, request::Request};
 use crate::{
-    drivers::balancer::{Rule, rule::Maintenance},
+    drivers::balancer::{
+        Rule,
+        rule::{Maintenance, wildcard_for},
+    },
     os::{self, text_file},
 };
 
@@ -59,13 +62,16 @@ pub fn challenge(proxy: &Proxy, request: &Request) -> Option<Answer> {
     Some(with(StatusCode::OK, &[("Content-Type", "text/plain")], format!("{token}.{thumbprint}")))
 }
 
-/// Redirects a plain request for a route with `tls`. A route that has just been given `tls` goes on
+/// Redirects a plain request for a route with `tls`. A host that has just been given `tls` goes on
 /// without it until its certificate is there.
 pub fn to_https(proxy: &Proxy, request: &Request, (pool, rule): (&Pool, &Rule)) -> Option<Answer> {
-    if rule.tls.is_none()
-        || request.is_secure(rule)
-        || (pool.was_plain() && !proxy.certificates.can_serve(request.host))
-    {
+    if rule.tls.is_none() || request.is_secure(rule) {
+        return None;
+    }
+    let name = request.host.to_ascii_lowercase();
+    let spellings = [Some(String::new()), wildcard_for(&name), Some(name)];
+    let was_plain = pool.plain_hosts().into_iter().any(|host| spellings.contains(&Some(host)));
+    if was_plain && !proxy.certificates.can_serve(request.host) {
         return None;
     }
     let Some(port) = proxy.tls_port.filter(|_| !request.host.is_empty()) else {

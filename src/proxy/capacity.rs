@@ -1,7 +1,8 @@
 //! Budgets the balancer's file descriptors so that it never runs out.
 //!
 //! Each client uses one, and each in-flight request another. Clients are capped so that some remain
-//! for requests. If none is free, the caller queues and the oldest idle client is disconnected.
+//! for requests. If none is free, the caller queues and the client that has been idle or
+//! stalled for longest is disconnected.
 
 use std::{
     pin::pin,
@@ -91,6 +92,15 @@ impl Capacity {
     pub async fn evicted(&self) {
         sleep(IDLE_AFTER).await;
         self.evicted_now().await;
+    }
+
+    /// Waits for a client that may be slow on purpose. Returns `None` if it must disconnect first.
+    pub async fn unless_evicted<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            done = wait => Some(done),
+            () = self.evicted() => None,
+        }
     }
 
     /// Like [`Self::evicted`], for a client that has been idle for [`IDLE_AFTER`] already.

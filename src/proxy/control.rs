@@ -1,7 +1,7 @@
 //! Serves the control socket, which only the state folder's owner can access, and keeps the
 //! listeners and certificates in step with the routes.
 
-use std::{io, net::TcpListener, sync::Arc, time::Duration};
+use std::{io, net::TcpListener, path::PathBuf, sync::Arc, time::Duration};
 
 use serde::de::IgnoredAny;
 use tokio::{
@@ -21,7 +21,7 @@ use crate::{
         builtin::{ControlRequest, TrafficReply},
         rule::Maintenance,
     },
-    model::text::root_cause,
+    model::{Endpoints, text::root_cause},
 };
 
 const LARGEST_REQUEST: u64 = 32 << 20;
@@ -33,6 +33,8 @@ pub struct Control {
     pub proxy: Arc<Proxy>,
     pub listeners: Listeners,
     pub predecessors: Predecessors,
+    /// The balancer's link, and this process's own socket.
+    pub link: Option<(PathBuf, PathBuf)>,
 }
 
 impl Control {
@@ -45,6 +47,9 @@ impl Control {
                 () = sleep_until(due) => {
                     self.proxy.idle.close_expired();
                     self.proxy.http2.close_expired();
+                    if let Some((link, own)) = self.link.as_ref().filter(|_| !self.proxy.stop.is_cancelled()) {
+                        let _ = timeout(CHECK_EVERY.1, takeover::reclaim(link, own)).await;
+                    }
                     due = Instant::now() + if self.refresh(&[]) { CHECK_EVERY.1 } else { CHECK_EVERY.0 };
                 }
                 // Requests are handled one at a time in arrival order, so that an abandoned one
@@ -95,10 +100,10 @@ impl Control {
         port().or_else(folder).or_else(page)
     }
 
-    /// Describes a pool. `earlier` has the predecessors' descriptions of it.
-    fn read(&self, name: &str, earlier: impl IntoIterator<Item = Pool>) -> Pool {
+    /// Describes a pool. See [`Predecessors::draining`] for the last two.
+    fn read(&mut self, name: &str, earlier: Vec<Pool>, removed: &Endpoints) -> Pool {
         let mut pool = self.proxy.pools.read(name);
-        pool.draining.extend(earlier.into_iter().flat_map(|it| it.draining));
+        pool.draining.extend(self.predecessors.draining(name, earlier, removed));
         if let Some(rule) = &pool.rule {
             (pool.problem, pool.certificates) =
                 (self.problem(rule), self.proxy.certificates.report(rule));
@@ -112,16 +117,24 @@ impl Control {
         let (request, proxy) = (serde_json::from_slice(&order)?, self.proxy.clone());
         let reply = match &request {
             ControlRequest::Read { pool } if pool.is_empty() => {
+                // This is the health check, which a process that accepts nothing must not pass.
+                if proxy.stop.is_cancelled() {
+                    return Ok(());
+                }
                 serde_json::to_vec(&Pool { warning: proxy.capacity.warning(), ..Pool::default() })
             }
             ControlRequest::Read { pool } => {
                 let earlier = self.predecessors.ask(&request).await;
-                serde_json::to_vec(&self.read(pool, earlier))
+                serde_json::to_vec(&self.read(pool, earlier, &Endpoints::new()))
             }
             ControlRequest::ReadAll { pools } => {
                 let earlier: Vec<Vec<Pool>> = self.predecessors.ask(&request).await;
                 let read = |(at, name): (usize, &String)| {
-                    self.read(name, earlier.iter().filter_map(|all| all.get(at).cloned()))
+                    self.read(
+                        name,
+                        earlier.iter().filter_map(|all| all.get(at).cloned()).collect(),
+                        &Endpoints::new(),
+                    )
                 };
                 serde_json::to_vec(&pools.iter().enumerate().map(read).collect::<Vec<_>>())
             }
@@ -130,11 +143,12 @@ impl Control {
                     ControlRequest::Change { change, .. } => change.clone(),
                     _ => proxy.pools.releasing(pool),
                 };
+                let removed = change.drain.clone();
                 if self.change(pool, change) {
                     self.refresh(&[]);
                 }
                 let earlier = self.predecessors.ask(&request).await;
-                serde_json::to_vec(&self.read(pool, earlier))
+                serde_json::to_vec(&self.read(pool, earlier, &removed))
             }
             ControlRequest::Traffic => {
                 let (span, mut pools) = proxy.pools.take_traffic();

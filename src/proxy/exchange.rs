@@ -36,8 +36,9 @@ pub trait RequestBody: Source {
     /// Reads and drops the rest, because many clients do not read until they have sent everything.
     async fn discard(&mut self);
 
-    /// Completes when the client has left. `download` is the progress of its reply.
-    async fn left(&mut self, is_read: bool, download: &Progress);
+    /// Completes when the client has left. `download` is the progress of its reply, or `None` while
+    /// the request is held.
+    async fn left(&mut self, is_read: bool, download: Option<&Progress>);
 }
 
 /// Where the reply to one request goes.
@@ -180,7 +181,7 @@ impl<'a> Exchange<'a> {
             Err(_) if self.has_replied.load(Relaxed) => to.abort().await,
             Err(fault) => return Outcome::Failed(fault.into()),
         }
-        from.source.left(self.is_read.load(Relaxed), &self.download).await;
+        from.source.left(self.is_read.load(Relaxed), Some(&self.download)).await;
         Outcome::Aborted
     }
 

@@ -1,7 +1,11 @@
 //! Takes one request from its route to its reply, trying one member after another where that is
 //! safe.
 
-use std::{future::poll_fn, net::SocketAddr, sync::Arc};
+use std::{
+    future::{pending, poll_fn},
+    net::SocketAddr,
+    sync::Arc,
+};
 
 use tokio::time::{Instant, timeout};
 
@@ -133,9 +137,10 @@ impl<B: RequestBody, R: Responder> Forwarding<'_, B, R> {
                     None => {}
                 }
             }
-            let Some(file) = self.file().await else {
-                let busy = OwnReply(503, "the balancer has too many requests in flight");
-                return Err(self.unanswered(&pool, busy));
+            // Requests over HTTP/2 share a connection, which has the descriptor.
+            let file = match rule.protocol {
+                Protocol::H2c => None,
+                _ => self.file(&pool).await?,
             };
             let member = match pool.pick(&self.tried, &hold) {
                 Pick::Member(member) => member,
@@ -163,21 +168,24 @@ impl<B: RequestBody, R: Responder> Forwarding<'_, B, R> {
     }
 
     /// Waits until the balancer can afford another file descriptor.
-    async fn file(&self) -> Option<Permit> {
+    async fn file(&self, pool: &Pool) -> Result<Permit, OwnReply> {
         let capacity = &self.proxy.capacity;
-        match capacity.for_request_now() {
-            None => Box::pin(timeout(STALL, capacity.for_request())).await.ok(),
-            file => Some(file),
+        if let file @ Some(_) = capacity.for_request_now() {
+            return Ok(file);
         }
+        let busy = OwnReply(503, "the balancer has too many requests in flight");
+        Box::pin(timeout(STALL, capacity.for_request()))
+            .await
+            .map_err(|_| self.unanswered(pool, busy))
     }
 
     /// Returns `None` if the client leaves first.
     async fn unless_left<T>(&mut self, wait: impl Future<Output = T>) -> Option<T> {
-        let (is_read, download) = (self.body.is_read(), Progress::since(self.arrived));
+        let is_read = self.body.is_read();
         tokio::select! {
             biased;
             () = poll_fn(|cx| self.to.poll_cancelled(cx)) => {}
-            () = self.body.source.left(is_read, &download) => {}
+            () = self.body.source.left(is_read, None) => {}
             done = wait => return Some(done),
         }
         self.log(CLIENT_LEFT);
@@ -198,17 +206,15 @@ impl<B: RequestBody, R: Responder> Forwarding<'_, B, R> {
     }
 
     async fn answer_for_route(&mut self, pool: &Pool, rule: &Rule) -> Result<Ending, OwnReply> {
-        let Some(_file) = self.file().await else {
-            return Err(self.unanswered(pool, OwnReply(503, "the balancer is too busy")));
-        };
+        let _file = if rule.files.is_some() { self.file(pool).await? } else { None };
         let answer = answers::of_route(self.proxy, self.request, rule).await;
         let (is_error, took) = (answer.status().is_server_error(), self.arrived.elapsed());
         pool.meter.count(|tally| tally.total.record(is_error, Some(took)));
         Ok(self.answer(answer, rule).await)
     }
 
-    /// Reads the start of the body. Only a few requests at a time go on to an instance while they
-    /// are still waiting for it. Returns an ending if the client is dropped.
+    /// Reads a short body whole, and the start of any other. Only a few requests at a time go on to
+    /// an instance while they are still waiting for that start. Returns an ending if the client is dropped.
     async fn gather(&mut self, pool: &Pool, rule: &Rule) -> Result<Option<Ending>, OwnReply> {
         let request = self.request;
         self.body.room = rule.max_body.unwrap_or(u64::MAX);
@@ -220,25 +226,30 @@ impl<B: RequestBody, R: Responder> Forwarding<'_, B, R> {
             return Ok(None);
         }
         self.has_waited = true;
-        let is_interactive = request.body == Framing::Chunked || request.expects_continue();
-        let turns =
-            Arc::clone(if is_interactive { &pool.open_uploads } else { &pool.sized_uploads });
-        if turns.available_permits() == 0
-            && request.expects_continue()
+        let turns = match request.body {
+            _ if request.expects_continue() => Some(&pool.open_uploads),
+            Framing::Length(length) => {
+                (length > upload::GATHERED as u64).then_some(&pool.sized_uploads)
+            }
+            _ => Some(&pool.open_uploads),
+        };
+        if request.expects_continue()
+            && pool.open_uploads.available_permits() == 0
             && self.to.interim(&Reply::own(100)).await.is_err()
         {
             return Ok(Some(Ending::Aborted));
         }
-        let (turn, stall) =
-            (async { turns.acquire_owned().await.ok() }, exchange::time_limits(request, rule).1);
-        let gathered = async {
-            tokio::select! {
-                biased;
-                gathered = self.body.gather(request, stall, turn) => gathered.map(|()| None),
-                () = self.proxy.capacity.evicted() => Ok(Some(Ending::Aborted)),
+        let turn = async {
+            match turns {
+                Some(turns) => Arc::clone(turns).acquire_owned().await.ok(),
+                None => pending().await,
             }
         };
-        Box::pin(gathered).await
+        let gathered = self.body.gather(request, exchange::time_limits(request, rule).1, turn);
+        match Box::pin(self.proxy.capacity.unless_evicted(gathered)).await {
+            Some(gathered) => gathered.map(|()| None),
+            None => Ok(Some(Ending::Aborted)),
+        }
     }
 
     /// Sends the request to a member. Returns `None` if another attempt should follow.
@@ -259,7 +270,7 @@ impl<B: RequestBody, R: Responder> Forwarding<'_, B, R> {
         };
         let (exchange, mut instance) = (Exchange::new(rule, &attempt), None);
         let outcome = if rule.protocol == Protocol::H2c {
-            Box::pin(self.over_http2(&exchange, member, rule)).await?
+            Box::pin(self.over_http2(&exchange, member, (pool, rule))).await?
         } else {
             self.over_http1(&exchange, (member, attempt.began), rule, &mut instance).await
         };
@@ -331,14 +342,14 @@ impl<B: RequestBody, R: Responder> Forwarding<'_, B, R> {
         &mut self,
         exchange: &Exchange<'_>,
         member: SocketAddr,
-        rule: &Rule,
+        (pool, rule): (&Pool, &Rule),
     ) -> Result<Option<Outcome>, OwnReply> {
         let head = self.request.parts_for(member, rule).map_err(|own| self.logged(own))?;
         let connections = &self.proxy.http2;
         let mut connection = if self.sendings == 0 { connections.take(member) } else { None };
         if connection.is_none() {
             self.tried.push(member);
-            connection = connections.open(member).await.ok();
+            connection = connections.open(member, self.file(pool).await?).await.ok();
         }
         let sent = connection.and_then(|it| it.send(head, self.request.body.is_empty()));
         let Some((mut sink, mut replies)) = sent else { return Ok(None) };

@@ -96,14 +96,14 @@ pub fn is_among(name: &str, names: &[&str]) -> bool {
     names.iter().any(|it| it.eq_ignore_ascii_case(name))
 }
 
-/// Returns whether a header describes where a request came from. Many servers treat `_` in a name
-/// as `-`.
+/// Returns a name as an application may see it. Many servers treat `_` as `-`.
+pub fn spelling(name: &str) -> impl Iterator<Item = u8> {
+    name.bytes().map(|it| if it == b'_' { b'-' } else { it.to_ascii_lowercase() })
+}
+
+/// Returns whether a header describes where a request came from.
 pub fn is_forwarding_header(name: &str) -> bool {
-    let starts_with = |start: &str| {
-        let spelled =
-            name.bytes().map(|it| if it == b'_' { b'-' } else { it.to_ascii_lowercase() });
-        spelled.take(start.len()).eq(start.bytes())
-    };
+    let starts_with = |start: &str| spelling(name).take(start.len()).eq(start.bytes());
     name.eq_ignore_ascii_case("forwarded")
         || ["x-forwarded-", "x-real-ip"].into_iter().any(starts_with)
 }

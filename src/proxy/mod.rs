@@ -202,9 +202,9 @@ pub async fn run(options: Options, stop: &CancellationToken) -> io::Result<()> {
         predecessors =
             if options.take_over { Predecessors::find(link, &own) } else { predecessors };
     }
-    let mut control =
-        Control { proxy: proxy.clone(), listeners: Listeners::default(), predecessors };
-    open_ports(&mut control, &options, &socket).await?;
+    let (listeners, link) = (Listeners::default(), link.map(|link| (link, own.clone())));
+    let mut control = Control { proxy: proxy.clone(), listeners, predecessors, link };
+    stop.run_until_cancelled(open_ports(&mut control, &options, &socket)).await.transpose()?;
     stop.run_until_cancelled(control.serve(&socket)).await;
 
     proxy.begin_to_stop();

@@ -27,9 +27,9 @@ const MAX_HELD: u32 = 10_000;
 /// Held requests go on this far apart, so that they do not overflow an instance's backlog.
 const RELEASE_EVERY: Duration = Duration::from_micros(500);
 /// How many requests may wait at the route's instances for the start of their bodies. Those of
-/// known length lose nothing by waiting in the balancer. The others may be conversations.
+/// known length lose only the chance of an early reply. The others may be conversations.
 const SIZED_UPLOADS: usize = 2;
-const OPEN_UPLOADS: usize = 64;
+const OPEN_UPLOADS: usize = 32;
 
 /// A request holds a reference to its member until its last byte, so a member is drained once all
 /// references are dropped.
@@ -48,8 +48,8 @@ pub struct Pool {
 struct State {
     /// `None` once the pool is released.
     rule: Option<Arc<Rule>>,
-    /// Whether it has had a rule without `tls`.
-    was_plain: bool,
+    /// Its hosts that it has served without `tls`. An empty name stands for any host.
+    plain_hosts: Vec<String>,
     serving: Vec<Member>,
     draining: Vec<(SocketAddr, Weak<SocketAddr>)>,
     weights: Weights,
@@ -106,8 +106,8 @@ impl Pool {
         self.state.lock().rule.clone()
     }
 
-    pub fn was_plain(&self) -> bool {
-        self.state.lock().was_plain
+    pub fn plain_hosts(&self) -> Vec<String> {
+        self.state.lock().plain_hosts.clone()
     }
 
     pub fn has_members(&self) -> bool {
@@ -138,7 +138,11 @@ impl Pool {
     pub fn change(&self, change: PoolChange) {
         let state = &mut *self.state.lock();
         state.rule = change.rule.map(Arc::new);
-        state.was_plain |= state.rule.as_ref().is_some_and(|rule| rule.tls.is_none());
+        let was_plain = |host: &str| state.plain_hosts.iter().any(|it| it == host || it.is_empty());
+        let hosts = state.rule.iter().flat_map(|rule| {
+            rule.hosts_or_any().filter(|host| rule.tls.is_none() || was_plain(host))
+        });
+        state.plain_hosts = hosts.map(str::to_owned).collect();
         state.drain(|address| change.drain.contains(address));
         for address in change.add {
             if state.serving.iter().all(|member| **member != address) {

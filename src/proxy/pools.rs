@@ -145,18 +145,27 @@ impl Pools {
     }
 
     /// Returns the changes that would give another balancer the same pools.
-    pub fn as_changes(&self) -> BTreeMap<String, PoolChange> {
-        let change = |(name, pool): (&String, &Arc<Pool>)| {
+    pub fn as_changes(&self) -> Vec<(String, PoolChange)> {
+        let mut changes = Vec::new();
+        for (name, pool) in &self.0.read().pools {
             let balancer::Pool { rule, serving: add, weights, .. } = pool.describe();
+            let (Some(rule), hosts) = (rule, pool.plain_hosts()) else { continue };
+            if rule.tls.is_some() && !hosts.is_empty() {
+                let plain = Rule { hosts: hosts.into_iter().collect(), tls: None, ..rule.clone() };
+                changes.push((
+                    name.clone(),
+                    PoolChange { rule: Some(plain), ..PoolChange::default() },
+                ));
+            }
             let change = PoolChange {
-                rule: Some(rule?),
+                rule: Some(rule),
                 add,
                 weights: Some(weights),
                 ..PoolChange::default()
             };
-            Some((name.clone(), change))
-        };
-        self.0.read().pools.iter().filter_map(change).collect()
+            changes.push((name.clone(), change));
+        }
+        changes
     }
 }
 

@@ -10,7 +10,7 @@ use http::request::Parts;
 use super::{
     headers::{
         self, BadFraming, Framing, HeaderSink, Headers, MAX_HEADERS, is_among,
-        is_forwarding_header, number,
+        is_forwarding_header, number, spelling,
     },
     path,
     reply::OwnReply,
@@ -261,7 +261,7 @@ impl<'a> Request<'a> {
         // Only a trusted proxy may set the headers that identify the original client.
         let (headers, is_trusted) = (&self.headers, self.is_from_trusted_proxy(rule));
         let is_added =
-            |name: &str| rule.request_headers.keys().any(|it| it.eq_ignore_ascii_case(name));
+            |name: &str| rule.request_headers.keys().any(|it| spelling(it).eq(spelling(name)));
         let hops = self.hops_left();
         headers.write_end_to_end(out, |name| {
             let is_rewritten = is_among(name, &["host", "via", "x-forwarded-for"])

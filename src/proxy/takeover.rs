@@ -27,12 +27,12 @@ use tokio::{
 
 use super::tls::Pem;
 use crate::{
-    drivers::balancer::{PoolChange, builtin::ControlRequest},
+    drivers::balancer::{Pool, PoolChange, builtin::ControlRequest},
+    model::Endpoints,
     os::{self, files},
     runtime::process::control_socket,
 };
 
-const HAND_OVER_WITHIN: Duration = Duration::from_secs(3);
 /// How long an old process gets to answer a request that is passed on.
 const ANSWER_WITHIN: Duration = Duration::from_millis(500);
 
@@ -40,7 +40,7 @@ const ANSWER_WITHIN: Duration = Duration::from_millis(500);
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Handover {
-    pub pools: BTreeMap<String, PoolChange>,
+    pub pools: Vec<(String, PoolChange)>,
     pub certificates: BTreeMap<String, Pem>,
 }
 
@@ -59,9 +59,21 @@ pub fn point(link: &Path, own: &Path) -> io::Result<()> {
     fs::rename(staged, link)
 }
 
-/// The control sockets of the earlier processes of this balancer that may still be running.
+/// Points `link` back to `own` if the process that took it has gone without taking over.
+pub async fn reclaim(link: &Path, own: &Path) {
+    let is_own = fs::read_link(link).is_ok_and(|target| own.ends_with(target));
+    if !is_own && os::socket::connect(link).await.is_err() {
+        let _ = point(link, own);
+    }
+}
+
+/// The earlier processes of this balancer that may still be running.
 #[derive(Default)]
-pub struct Predecessors(Vec<PathBuf>);
+pub struct Predecessors {
+    sockets: Vec<PathBuf>,
+    /// The removed members of each pool for which they may have requests open.
+    draining: BTreeMap<String, Endpoints>,
+}
 
 impl Predecessors {
     /// Finds the other sockets beside `link` that have its stem.
@@ -71,18 +83,22 @@ impl Predecessors {
         let is_sibling = |path: &PathBuf| {
             path.extension() == own.extension() && path.file_prefix() == link.file_prefix()
         };
-        Self(paths.filter(|path| is_sibling(path) && path != own).collect())
+        Self {
+            sockets: paths.filter(|path| is_sibling(path) && path != own).collect(),
+            ..Self::default()
+        }
     }
 
-    /// Asks each in turn for what it serves. One that has retired has no sockets left.
+    /// Asks each in turn for what it serves. One that has retired has no sockets left, and one that
+    /// hangs is killed by the agent.
     pub async fn inherit(&self) -> Inheritance {
-        for socket in &self.0 {
-            match timeout(HAND_OVER_WITHIN, inherit_from(socket)).await {
-                Ok(Ok(inheritance)) if !inheritance.sockets.is_empty() => return inheritance,
-                Ok(Ok(_)) => {}
-                Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {}
-                Ok(Err(error)) => tracing::warn!("cannot take over from the old balancer: {error}"),
-                Err(_) => tracing::warn!("cannot take over from the old balancer, which hangs"),
+        for socket in &self.sockets {
+            match inherit_from(socket).await {
+                Ok(inheritance) if !inheritance.sockets.is_empty() => return inheritance,
+                Err(error) if error.kind() != io::ErrorKind::ConnectionRefused => {
+                    tracing::warn!("cannot take over from the old balancer: {error}");
+                }
+                _ => {}
             }
         }
         Inheritance::default()
@@ -91,17 +107,28 @@ impl Predecessors {
     /// Passes a request on, and returns the replies. Forgets the processes that have exited.
     pub async fn ask<T: DeserializeOwned>(&mut self, request: &ControlRequest) -> Vec<T> {
         let ask = |socket| timeout(ANSWER_WITHIN, control_socket::request(socket, request));
-        let answers = join_all(self.0.iter().map(PathBuf::as_path).map(ask)).await;
+        let answers = join_all(self.sockets.iter().map(PathBuf::as_path).map(ask)).await;
         let mut replies = Vec::new();
-        for (socket, answer) in std::mem::take(&mut self.0).into_iter().zip(answers) {
+        for (socket, answer) in std::mem::take(&mut self.sockets).into_iter().zip(answers) {
             if matches!(answer, Ok(Ok(None))) {
                 let _ = files::remove_if_there(&socket);
             } else {
                 replies.extend(answer.ok().and_then(Result::ok).flatten());
-                self.0.push(socket);
+                self.sockets.push(socket);
             }
         }
         replies
+    }
+
+    /// Returns a pool's members that they may still be using, given their `replies` about it and the
+    /// members just `removed`. A process that has not replied has finished nothing.
+    pub fn draining(&mut self, pool: &str, replies: Vec<Pool>, removed: &Endpoints) -> Endpoints {
+        let earlier = self.draining.remove(pool).unwrap_or_default();
+        let mut all =
+            if replies.len() < self.sockets.len() { &earlier | removed } else { Endpoints::new() };
+        all.extend(replies.into_iter().flat_map(|it| it.draining));
+        self.draining.extend((!all.is_empty()).then(|| (pool.to_owned(), all.clone())));
+        all
     }
 }
 

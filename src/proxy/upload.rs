@@ -25,7 +25,7 @@ use super::{
 };
 
 /// A client that has sent this much is not waiting for its turn any longer.
-const GATHERED: usize = 16 << 10;
+pub const GATHERED: usize = 16 << 10;
 /// A body of known length gets [`STALL`], and one more second for each this many bytes.
 const SLOWEST_BYTES_A_SECOND: u64 = 250;
 

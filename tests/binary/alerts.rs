@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Starts a webhook that refuses its first requests, and passes on the path and body of the rest.
-fn webhook(refusals: usize) -> (u16, Receiver<(String, Value)>) {
+pub fn webhook(refusals: usize) -> (u16, Receiver<(String, Value)>) {
     let ((listener, port), (sender, received)) = (http::listen(), mpsc::channel());
     std::thread::spawn(move || {
         for (number, stream) in listener.incoming().enumerate() {

@@ -217,10 +217,15 @@ fn a_stalled_request_body_times_out_and_releases_its_instance() {
     let ((listener, member), proxy) = (http::listen(), Proxy::before(&[]));
     proxy.change_with(&json!({ "path": "/", "reply_timeout": "300ms" }), &[member], &[]);
     let mut client = Connection::to(proxy.port).unwrap();
-    client.send("POST / HTTP/1.1\r\nHost: t\r\nContent-Length: 9\r\n\r\npart").unwrap();
+    client.send("POST / HTTP/1.1\r\nHost: t\r\nContent-Length: 90000\r\n\r\npart").unwrap();
     let mut instance = accept(&listener);
     assert_eq!(client.receive().unwrap().status(), 408);
     assert_eq!(instance.receive().unwrap().body, "part");
+
+    // A short body stalls in the balancer, which waits no longer.
+    let mut client = Connection::to(proxy.port).unwrap();
+    client.send("POST / HTTP/1.1\r\nHost: t\r\nContent-Length: 9\r\n\r\npart").unwrap();
+    assert_eq!(client.receive().unwrap().status(), 408);
 }
 
 #[test]

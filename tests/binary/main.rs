@@ -1,6 +1,8 @@
 //! Tests that drive the real binary, with real processes and servers on loopback.
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod abuse;
+mod acme;
 mod agent;
 mod alerts;
 mod autoscaling;
@@ -31,6 +33,8 @@ mod harness;
 mod health;
 mod history;
 mod hosts;
+mod http2;
+mod https;
 mod kubernetes;
 mod leaks;
 mod limits;
@@ -39,10 +43,12 @@ mod members_file;
 mod metrics;
 mod nomad;
 mod ownership;
+mod pauses;
 mod placement;
 mod plans;
 mod programs;
 mod proxy;
+mod real_clients;
 mod reboots;
 mod reloads;
 mod remote_commands;
@@ -51,6 +57,7 @@ mod resource_limits;
 mod results;
 mod rollbacks;
 mod rollouts;
+mod routing;
 mod scaling;
 mod schedules;
 mod script_data;
@@ -59,7 +66,9 @@ mod secret_sources;
 mod secrets;
 mod services;
 mod state;
+mod takeovers;
 mod tasks;
+mod tcp;
 mod traffic;
 mod upgrades;
 mod variables;

@@ -1,7 +1,7 @@
 //! Reconciles one balancer. A built-in balancer is a process; any other is only an entry that route
 //! bindings depend on.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use super::{
     Controller,
@@ -16,12 +16,19 @@ use crate::{
         route::{self, RouteBinding},
     },
     model::{
-        Address, Entry, Fields, Phase, ProcessState, Record, Span, StepState, StepStatus, fields,
+        Address, Ask, Entry, Fields, Phase, ProcessState, Record, Revision, Span, StepState,
+        StepStatus, fields,
     },
     os, rollout,
 };
 
-pub struct Balancers;
+#[derive(Default)]
+pub struct Balancers {
+    failed: Failures,
+}
+
+/// When and why each balancer's latest process failed to take over from the one that still serves.
+type Failures = BTreeMap<Address, (Revision, String)>;
 
 impl Controller for Balancers {
     fn kind(&self) -> &str {
@@ -29,7 +36,7 @@ impl Controller for Balancers {
     }
 
     fn reconcile(&mut self, cx: &mut Context, address: &Address, out: &mut Reconciled) {
-        reconcile(cx, address, out);
+        reconcile(cx, &mut self.failed, address, out);
     }
 
     fn runs_without_store(&self) -> bool {
@@ -37,7 +44,7 @@ impl Controller for Balancers {
     }
 }
 
-fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
+fn reconcile(cx: &mut Context, failed: &mut Failures, address: &Address, out: &mut Reconciled) {
     let state = cx.state;
     if cx.resume(out, state.copies(address)) {
         return;
@@ -49,7 +56,7 @@ fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
         return out.report((phase, format!("waiting for {other} to release this balancer")));
     }
     if let Some(entry) = current.filter(|entry| entry.step.is_some()) {
-        return advance(cx, entry, out);
+        return advance(cx, failed, entry, out);
     }
     let Some(record) = state.records.get(address) else {
         match (cx.dependent(address), current) {
@@ -83,6 +90,15 @@ fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
             && !is_outdated(cx, entry)
     };
     let Some(entry) = current.filter(is_same) else {
+        let is_retried = |at| {
+            state.requests_for(address).any(|ask| ask.value >= Ask::Repair && ask.revision > at)
+        };
+        match failed.get(address) {
+            Some((at, why)) if record.revision <= *at && !is_retried(*at) => {
+                return out.report((Phase::Failed, why.clone()));
+            }
+            _ => failed.remove(address),
+        };
         return match fresh(cx, address, inputs, current) {
             Ok(mut entry) => {
                 entry.dependencies = cx.edges(&entry, &record.dependencies);
@@ -218,29 +234,45 @@ fn drain_limit(cx: &Context, balancer: &Address) -> Duration {
         .fold(GRACE, Duration::max)
 }
 
-/// Stops the `older` processes once the entry's own has taken over from them, or has failed to.
-/// Returns whether they have all stopped.
-fn retire(cx: &mut Context, entry: &Entry, older: &[&Entry]) -> bool {
-    let Some(new) = cx.processes.report(entry) else { return false };
-    let mut running = older.iter().filter(|old| !cx.processes.has_stopped(old));
-    let Some(old) = running.next() else { return true };
-    if new.state == ProcessState::Healthy {
+/// Stops the `old` process once the entry's own has taken over from it, or if it hangs. If the new
+/// one fails instead, the step fails and the old one stays.
+fn take_over(
+    cx: &mut Context,
+    failed: &mut Failures,
+    (entry, old): (&Entry, &Entry),
+    out: &mut Reconciled,
+) {
+    let Some((new, before)) = cx.processes.report(entry).zip(cx.processes.report(old)) else {
+        return;
+    };
+    let mut note = None;
+    if let Some((_, why)) = failed.get(&entry.address) {
+        cx.processes.stop(entry, None);
+        if new.state == ProcessState::Stopped {
+            return cx.abandon(out, entry, why.clone());
+        }
+    } else if new.state == ProcessState::Healthy {
         cx.processes.stop_within(old, drain_limit(cx, &entry.address));
-    } else if new.crashes > 0 || rollout::failure_reason(&new, START_WITHIN, cx.now).is_some() {
-        // The old process hangs, and has the ports until it is killed.
+        note = Some("the old process is finishing its requests".to_owned());
+    } else if before.state != ProcessState::Healthy {
         cx.processes.stop(old, None);
-        cx.processes.get(entry).iter().for_each(|it| it.supervisor.retry());
+    } else if let Some(reason) = rollout::failure_reason(&new, START_WITHIN, cx.now) {
+        let why = format!(
+            "the old process still serves, because the new one failed: {reason} (see `trueup logs {}`)",
+            entry.address
+        );
+        failed.insert(entry.address.clone(), (cx.state.revision, why));
     }
-    false
+    out.show(entry, StepState::Running, note);
 }
 
-fn advance(cx: &mut Context, entry: &Entry, out: &mut Reconciled) {
+fn advance(cx: &mut Context, failed: &mut Failures, entry: &Entry, out: &mut Reconciled) {
     let copies = cx.state.copies(&entry.address).map(|old| &old.value);
     let older: Vec<_> = copies.filter(|old| old.generation < entry.generation).collect();
-    if Lineage::of(entry).takes_over && !retire(cx, entry, &older) {
-        let serves = cx.processes.report(entry).is_some_and(|it| it.state == ProcessState::Healthy);
-        let note = serves.then(|| "the old process is finishing its requests".to_owned());
-        return out.show(entry, StepState::Running, note);
+    let is_waited_for =
+        |old: &&&Entry| !cx.processes.has_stopped(old) || failed.contains_key(&entry.address);
+    if let Some(old) = older.iter().find(is_waited_for).filter(|_| Lineage::of(entry).takes_over) {
+        return take_over(cx, failed, (entry, old), out);
     }
     out.show(entry, StepState::Running, None);
     if entry.group && older.iter().all(|old| cx.processes.has_stopped(old)) {

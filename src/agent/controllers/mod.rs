@@ -66,7 +66,7 @@ pub trait Controller: Send {
 /// and services need their routes' members.
 pub fn all(context: &Arc<SupervisorContext>, writer: &Arc<Writer>) -> Vec<Box<dyn Controller>> {
     vec![
-        Box::new(balancers::Balancers),
+        Box::new(balancers::Balancers::default()),
         Box::new(routes::Routes::new(context, writer)),
         Box::new(services::Services::new(context, writer)),
         Box::new(metrics::Metrics),

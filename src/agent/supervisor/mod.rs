@@ -190,6 +190,10 @@ impl Supervisor {
         self.shared.report.lock().clone()
     }
 
+    pub fn mode(&self) -> Mode {
+        self.directive.borrow().mode
+    }
+
     /// Sets the mode. A mode never changes back to an earlier one.
     pub fn set_mode(&self, mode: Mode) {
         self.directive.send_if_modified(|directive| {

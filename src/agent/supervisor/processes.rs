@@ -160,6 +160,12 @@ impl Processes {
                 None if state.copies(&entry.address).any(|new| is_updating(new)) => Mode::Stop,
                 _ => Mode::Run,
             };
+            // A mode never changes back, so a balancer whose replacement failed is adopted anew.
+            let was_leaving =
+                self.get(entry).is_some_and(|it| it.supervisor.mode() == Mode::NoRestart);
+            if mode == Mode::Run && was_leaving {
+                self.supervised.remove(&entry.id());
+            }
             if self.get(entry).is_none_or(|supervised| supervised.revision != entry.revision) {
                 self.supervise_entry(state, entry, mode);
             }

@@ -111,6 +111,8 @@ struct Matrix<'a> {
     reports: Vec<(Address, Option<&'a TargetReport>)>,
     /// The endpoints with their instance indices, sorted by index.
     endpoints: Vec<(Option<u32>, SocketAddr)>,
+    /// What the route does, if it has no service.
+    instead: Option<String>,
     name: usize,
     /// The width of one endpoint's column. Zero if there are too many endpoints, and a count is
     /// shown instead.
@@ -148,7 +150,8 @@ impl<'a> Matrix<'a> {
         let under_index = UNDER_INDEX + usize::from(endpoints.len() > 10);
         let column =
             [UNDER_PORT, under_index, 1].into_iter().find(|it| it * endpoints.len() <= room);
-        Self { console, route, reports, endpoints, name, column: column.unwrap_or(0) }
+        let instead = route::instead_of_service(&route.spec);
+        Self { console, route, reports, endpoints, instead, name, column: column.unwrap_or(0) }
     }
 
     fn cells(&self, row: Row, cell: impl Fn(&SocketAddr) -> (Severity, char)) -> Row {
@@ -222,6 +225,9 @@ impl<'a> Matrix<'a> {
         page.line(|row| {
             let row = labelled(row, Role::Strong(Severity::Plain), "on all");
             match merge(served) {
+                Merged::Serving(_) if self.instead.is_some() => {
+                    row.gap(1).text(Severity::Plain, self.instead.clone().unwrap_or_default())
+                }
                 Merged::Serving(all) => {
                     let row = self.cells(row, |at| {
                         (Severity::Good, if all.contains(at) { '●' } else { ' ' })
@@ -247,6 +253,13 @@ impl<'a> Matrix<'a> {
                 row.text(Severity::Warning, format!("! {changes}"))
             }
             (true, true) => row.text(Severity::Warning, format!("needs {changes}")),
+            _ if report.problem.is_some() => {
+                return row.text(
+                    Severity::Bad,
+                    format!("✗ {}", report.problem.clone().unwrap_or_default()),
+                );
+            }
+            _ if self.instead.is_some() => row.text(Severity::Good, "ok"),
             _ if report.serving.is_empty() => row.text(Severity::Warning, "empty"),
             (false, true) if self.console.time().since(report.at) < CHANGES_SHOWN_FOR => {
                 row.text(Severity::Good, "ok").fitting(Severity::Plain, format!(" {changes}"))

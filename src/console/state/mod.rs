@@ -47,7 +47,7 @@ use super::settings::{
     keymap::{Command, Group},
 };
 use crate::{
-    kinds::{Kinds, Remark, When, service, var},
+    kinds::{Kinds, Remark, When, route, service, var},
     model::{Address, Here, Id, Record, Timestamp, text},
     ops::{self, Event, InstanceView},
     os::Folder,
@@ -290,7 +290,8 @@ impl Console {
 
     /// Whether the stack has any service, or had one at the time that the console shows.
     pub fn has_services(&self) -> bool {
-        self.rewind.is_some() || self.store.records_of(service::KIND).next().is_some()
+        let has = |kind| self.store.records_of(kind).next().is_some();
+        self.rewind.is_some() || has(service::KIND) || has(route::KIND)
     }
 
     /// Returns the variables, starting with those that name a release.

@@ -159,9 +159,15 @@ pub struct BodyWriter<'a, W> {
     pub stall: Duration,
 }
 
+impl<W> BodyWriter<'_, W> {
+    pub fn is_full(&self) -> bool {
+        self.out.len() >= CHUNK
+    }
+}
+
 impl<W: AsyncWrite + Unpin> Sink for BodyWriter<'_, W> {
     async fn data(&mut self, data: Bytes, _: bool) -> Result<(), Fault> {
-        if self.out.len() >= CHUNK {
+        if self.is_full() {
             self.flush().await?;
         }
         match &mut self.framing {

@@ -112,7 +112,7 @@ impl<R: AsyncRead + Unpin> RequestBody for BodyReader<'_, R> {
         while self.reader.discard().await {}
     }
 
-    async fn left(&mut self, is_read: bool, download: &Progress) {
+    async fn left(&mut self, is_read: bool, download: Option<&Progress>) {
         if is_read {
             match if self.reader.buffer.is_empty() { self.reader.fill().await } else { Ok(true) } {
                 // The client has started its next request.
@@ -121,6 +121,13 @@ impl<R: AsyncRead + Unpin> RequestBody for BodyReader<'_, R> {
                 Err(_) => return,
             }
         }
+        // No instance has seen a held request, and its client may well send it again.
+        let Some(download) = download else {
+            if !is_read {
+                pending::<()>().await;
+            }
+            return;
+        };
         loop {
             sleep(PAUSE_WHEN_CLOSED / 4).await;
             let moved = download.last();
@@ -187,6 +194,9 @@ impl Responder for Connection<'_> {
 
 impl Sink for Connection<'_> {
     async fn data(&mut self, data: Bytes, is_last: bool) -> Result<(), Fault> {
+        if self.body.is_full() {
+            self.flush().await?;
+        }
         self.body.data(data, is_last).await
     }
 
@@ -195,7 +205,7 @@ impl Sink for Connection<'_> {
     }
 
     async fn flush(&mut self) -> Result<(), Fault> {
-        self.body.flush().await
+        self.proxy.capacity.unless_evicted(self.body.flush()).await.ok_or(Fault::Receiver)?
     }
 
     async fn abort(&mut self) {

@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::{
-    CONNECTION_WINDOW, LARGEST_HEAD, SEND_BUFFER, STREAM_WINDOW,
+    LARGEST_HEAD, SEND_BUFFER, STREAM_WINDOW,
     body::{BodyReader, BodyWriter},
 };
 use crate::proxy::{
@@ -45,7 +45,7 @@ pub async fn serve(proxy: &Proxy, client: impl AsyncRead + AsyncWrite + Unpin, p
         .max_pending_accept_reset_streams(MAX_STREAMS as usize)
         .max_header_list_size(LARGEST_HEAD)
         .initial_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW)
+        .initial_connection_window_size(STREAM_WINDOW * (MAX_STREAMS + 1))
         .max_send_buffer_size(SEND_BUFFER)
         .handshake(client);
     let Ok(Ok(mut connection)) = timeout(HEAD_WITHIN, handshake).await else { return };
@@ -102,7 +102,7 @@ async fn answer(
 ) -> bool {
     let (mut parts, body) = request.into_parts();
     join_cookies(&mut parts.headers);
-    let mut responder = Stream { head, body: None };
+    let mut responder = Stream { proxy, head, body: None };
     match Request::of_http2(&parts, !body.is_end_stream(), peer) {
         Ok(request) => drop(forward(proxy, &request, &mut BodyReader(body), &mut responder).await),
         Err(refusal) => drop(refusal.send(None, false, &mut responder).await),
@@ -130,12 +130,13 @@ impl RequestBody for BodyReader {
     async fn discard(&mut self) {}
 
     /// A client that leaves resets its stream, which the responder sees.
-    async fn left(&mut self, _: bool, _: &Progress) {
+    async fn left(&mut self, _: bool, _: Option<&Progress>) {
         pending::<()>().await;
     }
 }
 
-struct Stream {
+struct Stream<'a> {
+    proxy: &'a Proxy,
     head: SendResponse<Bytes>,
     /// Set once the reply has begun.
     body: Option<BodyWriter>,
@@ -149,7 +150,7 @@ fn response(reply: &Reply) -> Result<Response<()>, Fault> {
     Ok(response)
 }
 
-impl Responder for Stream {
+impl Responder for Stream<'_> {
     async fn interim(&mut self, reply: &Reply<'_>) -> Result<(), Fault> {
         self.head.send_informational(response(reply)?).map_err(|_| Fault::Receiver)
     }
@@ -163,9 +164,10 @@ impl Responder for Stream {
     }
 }
 
-impl Sink for Stream {
+impl Sink for Stream<'_> {
     async fn data(&mut self, data: Bytes, is_last: bool) -> Result<(), Fault> {
-        self.body.as_mut().ok_or(Fault::Receiver)?.data(data, is_last).await
+        let sent = self.body.as_mut().ok_or(Fault::Receiver)?.data(data, is_last);
+        self.proxy.capacity.unless_evicted(sent).await.ok_or(Fault::Receiver)?
     }
 
     fn end(&mut self, trailers: HeaderMap) -> Result<(), Fault> {

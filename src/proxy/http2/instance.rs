@@ -27,6 +27,7 @@ use crate::{
     model::Span,
     proxy::{
         body::Fault,
+        capacity::Permit,
         exchange::{NoReply, Replies},
         headers::Framing,
         idle::IDLE_FOR,
@@ -79,8 +80,7 @@ impl Connections {
         Some(found.clone())
     }
 
-    pub async fn open(&self, instance: SocketAddr) -> io::Result<Connection> {
-        // With room for every stream's window, a client that reads slowly holds up no other.
+    pub async fn open(&self, instance: SocketAddr, file: Permit) -> io::Result<Connection> {
         let handshake = h2::client::Builder::new()
             .enable_push(false)
             .initial_max_send_streams(MAX_STREAMS as usize)
@@ -90,7 +90,10 @@ impl Connections {
             .max_send_buffer_size(SEND_BUFFER)
             .handshake(stream::connect(instance).await?);
         let (sender, driver) = handshake.await.map_err(io::Error::other)?;
-        tokio::spawn(driver);
+        tokio::spawn(async move {
+            let _ = driver.await;
+            drop(file);
+        });
         let connection = Connection { sender, is_usable: Arc::new(true.into()) };
         self.0.lock().entry(instance).or_default().push((connection.clone(), Instant::now()));
         Ok(connection)

@@ -40,9 +40,6 @@ pub async fn accept(proxy: &Proxy, config: Arc<ServerConfig>, client: TcpStream)
         }
         timeout(HEAD_WITHIN, start.into_stream(config)).await.ok()?.ok()
     };
-    tokio::select! {
-        biased;
-        stream = handshake => Some(Stream::new(Either::Right(stream?.into()))),
-        () = proxy.capacity.evicted() => None,
-    }
+    let stream = proxy.capacity.unless_evicted(handshake).await??;
+    Some(Stream::new(Either::Right(stream.into())))
 }

@@ -11,7 +11,7 @@ use std::{
 
 use super::WAIT_TIMEOUT;
 
-pub struct Connection(pub BufReader<TcpStream>);
+pub struct Connection<S = TcpStream>(pub BufReader<S>);
 
 pub struct Message {
     /// The first line and the headers, in lower case.
@@ -29,7 +29,9 @@ impl Connection {
     pub fn to(port: u16) -> io::Result<Self> {
         Self::over(TcpStream::connect(("127.0.0.1", port))?)
     }
+}
 
+impl<S: Read + Write> Connection<S> {
     pub fn send(&mut self, text: &str) -> io::Result<()> {
         self.0.get_mut().write_all(text.as_bytes())
     }
@@ -52,6 +54,12 @@ impl Connection {
         let mut body = String::new();
         (&mut self.0).take(length.unwrap_or(0)).read_to_string(&mut body)?;
         Ok(Message { head, body })
+    }
+
+    /// Sends a request with no body, and returns the reply. `headers` are whole lines.
+    pub fn request(&mut self, line: &str, host: &str, headers: &str) -> io::Result<Message> {
+        self.send(&format!("{line} HTTP/1.1\r\nHost: {host}\r\n{headers}\r\n"))?;
+        self.receive()
     }
 
     pub fn ask(&mut self, path: &str) -> io::Result<()> {
@@ -88,6 +96,11 @@ pub fn get(port: u16, path: &str) -> io::Result<Message> {
     let mut connection = Connection::to(port)?;
     connection.ask(path)?;
     connection.receive()
+}
+
+/// Sends one request on a new connection. See [`Connection::request`].
+pub fn request(port: u16, line: &str, host: &str, headers: &str) -> Message {
+    Connection::to(port).unwrap().request(line, host, headers).unwrap()
 }
 
 pub fn listen() -> (TcpListener, u16) {

@@ -1,6 +1,7 @@
 //! Clients that send requests continuously while a test changes the servers.
 
 use std::{
+    io::{self, Read, Write},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
@@ -9,7 +10,10 @@ use std::{
     time::Duration,
 };
 
-use super::{http::Connection, wait_until};
+use super::{
+    http::{Connection, Message},
+    tls, wait_until,
+};
 
 /// Balancers never retry a POST, so they cannot hide an instance that was stopped too soon.
 const QUICK: &str = "POST / HTTP/1.1\r\nHost: test\r\nContent-Length: 0\r\n\r\n";
@@ -23,6 +27,17 @@ pub enum Connections {
     MayClose,
     /// Instances may fail requests, which the test learns from trueup.
     MayFail,
+}
+
+/// Sends one request, and returns its reply.
+type Exchange = Box<dyn FnMut() -> io::Result<Message>>;
+type Connect = Box<dyn Fn() -> io::Result<Exchange> + Send>;
+
+fn repeating(
+    mut connection: Connection<impl Read + Write + 'static>,
+    request: &'static str,
+) -> Exchange {
+    Box::new(move || connection.send(request).and_then(|()| connection.receive()))
 }
 
 type Client = JoinHandle<Result<(), String>>;
@@ -60,16 +75,57 @@ impl Load {
         Self::of([QUICK; 2].into_iter().chain([SLOW; 24]).map(|it| (port, it)), connections)
     }
 
+    /// Like [`Self::mixed`], for the host `test` over HTTPS. Half of the clients speak HTTP/2.
+    pub fn secure(client: &tls::Client) -> Self {
+        let both = |request: &'static str| -> [Connect; 2] {
+            let (one, two) = (client.clone(), client.clone());
+            let over_http2 = move || -> io::Result<Exchange> {
+                let (mut connection, client) = (two.http2("test")?, two.clone());
+                let line = request.split(" HTTP").next().unwrap();
+                Ok(Box::new(move || match connection.request(line, &[]) {
+                    // The server has said that it never saw the request.
+                    Err(error)
+                        if error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR) =>
+                    {
+                        connection = client.http2("test")?;
+                        connection.request(line, &[]).map_err(io::Error::other)
+                    }
+                    reply => reply.map_err(io::Error::other),
+                }))
+            };
+            [Box::new(move || Ok(repeating(one.connect("test")?, request))), Box::new(over_http2)]
+        };
+        Self::start([QUICK].into_iter().chain([SLOW; 8]).flat_map(both), Connections::StayOpen)
+    }
+
+    /// Sends each request on a connection of its own.
+    pub fn of_new_connections(port: u16) -> Self {
+        let request =
+            "POST / HTTP/1.1\r\nHost: test\r\nConnection: close\r\nContent-Length: 0\r\n\r\n";
+        Self::of([(port, request); 4].into_iter(), Connections::StayOpen)
+    }
+
     fn of(clients: impl Iterator<Item = (u16, &'static str)>, connections: Connections) -> Self {
+        let plain = |(port, request)| -> Connect {
+            Box::new(move || Ok(repeating(Connection::to(port)?, request)))
+        };
+        Self::start(clients.map(plain), connections)
+    }
+
+    fn start(clients: impl Iterator<Item = Connect>, connections: Connections) -> Self {
         let stop = Arc::new(AtomicBool::new(false));
-        let client = |(port, request)| {
+        let client = |connect: Connect| {
             let (stop, answered) = (stop.clone(), Arc::new(AtomicUsize::new(0)));
             let counter = answered.clone();
             let run = move || {
-                let connect = || Connection::to(port).map_err(|error| format!("connect: {error}"));
+                let connect = || connect().map_err(|error| format!("connect: {error}"));
                 let mut connection = connect()?;
                 while !stop.load(SeqCst) {
-                    match connection.send(request).and_then(|()| connection.receive()) {
+                    let reply = connection();
+                    if reply.as_ref().is_ok_and(|it| it.header("connection") == Some("close")) {
+                        connection = connect()?;
+                    }
+                    match reply {
                         Ok(reply) if reply.status() == 200 => drop(counter.fetch_add(1, SeqCst)),
                         Ok(_) if connections == Connections::MayFail => {
                             counter.fetch_add(1, SeqCst);

@@ -4,14 +4,17 @@ pub mod api;
 pub mod clusters;
 pub mod etcd;
 pub mod http;
+pub mod http2;
 pub mod interceptor;
 pub mod load;
+pub mod pebble;
 pub mod processes;
 mod project;
 pub mod proxy;
 pub mod servers;
 pub mod site;
 mod terminal;
+pub mod tls;
 
 use std::time::{Duration, Instant};
 

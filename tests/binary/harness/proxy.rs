@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::{
     Project,
     http::{self, Connection},
+    tls::{Authority, Client},
     wait_for,
 };
 
@@ -21,12 +22,36 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn before(members: &[u16]) -> Self {
+    fn start() -> Self {
         let (project, (port, reserved)) = (Project::new(""), http::fixed_ports());
-        project.start(&format!("proxy --listen 127.0.0.1:{port} --control ../../control"));
-        let proxy = Self { port, project, _reserved: reserved };
+        let ports = format!("--listen 127.0.0.1:{port} --tls-listen 127.0.0.1:{}", port + 1);
+        project.start(&format!("proxy {ports} --control ../../control"));
+        Self { port, project, _reserved: reserved }
+    }
+
+    pub fn before(members: &[u16]) -> Self {
+        let proxy = Self::start();
         proxy.change(members, &[]);
         proxy
+    }
+
+    /// Starts a balancer with one route, which has these fields besides its path.
+    pub fn with(mut rule: Value, members: &[u16]) -> Self {
+        let proxy = Self::start();
+        rule["path"] = rule.get("path").cloned().unwrap_or("/".into());
+        proxy.change_with(&rule, members, &[]);
+        proxy
+    }
+
+    /// Like [`Self::with`], with a certificate for the host `test`.
+    pub fn secure(mut rule: Value, members: &[u16]) -> (Self, Client) {
+        let (proxy, authority) = (Self::start(), Authority::new());
+        authority.issue(&proxy.project, "test", &["test"], 80);
+        (rule["path"], rule["tls"]) =
+            ("/".into(), json!({ "cert": "test.pem", "key": "test.key" }));
+        proxy.change_with(&rule, members, &[]);
+        let client = Client::new(proxy.port + 1, &authority.pem());
+        (proxy, client)
     }
 
     /// Returns the pool's members that are draining.

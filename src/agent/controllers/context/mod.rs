@@ -295,14 +295,34 @@ impl Context<'_> {
         state: StepState,
         note: Option<String>,
     ) {
+        if self.end_step(out, &entry, state, note) {
+            Journal::guard_dependents(&mut out.txn, self.state, &entry.address);
+            Journal::succeed(&mut out.txn, self.state, entry, superseded);
+        }
+    }
+
+    /// Ends the entry's update as failed, and removes the entry. The older copy stays.
+    pub fn abandon(&self, out: &mut Reconciled, entry: &Entry, reason: String) {
+        if self.end_step(out, entry, StepState::Failed, Some(reason)) {
+            Journal::remove(&mut out.txn, self.state, &[entry]);
+        }
+    }
+
+    /// Reports the entry's step and releases its claim. Returns false if it has none.
+    fn end_step(
+        &self,
+        out: &mut Reconciled,
+        entry: &Entry,
+        state: StepState,
+        note: Option<String>,
+    ) -> bool {
         let (Some(step), Some(claim)) = (&entry.step, self.state.claims.get(&entry.address)) else {
-            return;
+            return false;
         };
         let report = StepReport::running(entry.address.clone(), step.status.action(), step.since);
         out.finished.push(report.ended(state, self.now, note));
         Journal::release(&mut out.txn, &entry.address, claim.revision);
         Journal::guard_copies(&mut out.txn, self.state, &entry.address);
-        Journal::guard_dependents(&mut out.txn, self.state, &entry.address);
-        Journal::succeed(&mut out.txn, self.state, entry, superseded);
+        true
     }
 }

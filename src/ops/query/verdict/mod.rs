@@ -116,7 +116,7 @@ pub struct Verdict {
     pub since: Option<Timestamp>,
     pub last_incident: Option<Incident>,
     /// Whether anything is meant to run. If not, there is nothing to be green about.
-    has_instances: bool,
+    has_work: bool,
 }
 
 impl Verdict {
@@ -159,17 +159,19 @@ impl Verdict {
     fn new(state: &State, figures: &Figures, causes: Vec<Cause>) -> Self {
         let services = || state.records_of(service::KIND);
         let desired: u32 = services().map(|record| placement::due(state, record)).sum();
+        let has_routes = state.records_of(route::KIND).next().is_some();
+        let traffic = || traffic::phrases(figures.traffic(&Subject::stack()).as_ref()).join(", ");
         let (message, since) = match causes.first() {
             Some(worst) => (worst.message.clone(), worst.since),
+            None if desired == 0 && has_routes => (traffic(), None),
             None if desired == 0 => ("no service is meant to run".to_owned(), None),
             None => {
                 let ready = |address| instances::ready(&instances::instances(state, address));
                 let ready: usize = services().map(|record| ready(&record.address)).sum();
-                let traffic = traffic::phrases(figures.traffic(&Subject::stack()).as_ref());
-                (format!("{}; {ready} of {desired} instances healthy", traffic.join(", ")), None)
+                (format!("{}; {ready} of {desired} instances healthy", traffic()), None)
             }
         };
-        Self { causes, message, since, last_incident: None, has_instances: desired > 0 }
+        Self { causes, message, since, last_incident: None, has_work: desired > 0 || has_routes }
     }
 
     pub fn worst(&self) -> Option<&Cause> {
@@ -185,7 +187,7 @@ impl Verdict {
     }
 
     pub fn severity(&self) -> Severity {
-        let serving = if self.has_instances { Severity::Good } else { Severity::Faint };
+        let serving = if self.has_work { Severity::Good } else { Severity::Faint };
         self.worst().map_or(serving, |cause| render::level_severity(cause.level))
     }
 

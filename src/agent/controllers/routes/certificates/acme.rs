@@ -7,11 +7,14 @@ use instant_acme::{
     Account, AuthorizationStatus, ChallengeType, Error, Identifier, Key, NewOrder, Order,
     OrderStatus, Problem, RetryPolicy,
 };
-use rcgen::KeyPair;
+use rcgen::{CertificateParams, DistinguishedName, KeyPair};
 use rustls::pki_types::{PrivatePkcs8KeyDer, pem::PemObject};
 use sha2::{Digest, Sha256};
 
-use super::{order::Signed, wanted::AcmeSettings};
+use super::{
+    signed::{Signed, new_key},
+    wanted::AcmeSettings,
+};
 use crate::{
     engine::within,
     os::{self, Folder},
@@ -71,8 +74,16 @@ async fn order(account: &Account, name: &str) -> Result<Signed, Error> {
             return Err(challenge_problem(&mut order).await.map_or(general, Error::Api));
         }
     }
-    let key = order.finalize().await?;
+    let (request, key) = signing_request(name).map_err(|error| Error::Other(error.into()))?;
+    order.finalize_csr(&request).await?;
     Ok(Signed { chain: order.poll_certificate(&POLLING).await?, key })
+}
+
+/// Returns a request for a certificate, and the PEM of its new key.
+fn signing_request(name: &str) -> Result<(Vec<u8>, String), rcgen::Error> {
+    let (mut own, key) = (CertificateParams::new([name.to_owned()])?, new_key()?);
+    own.distinguished_name = DistinguishedName::new();
+    Ok((own.serialize_request(&key)?.der().to_vec(), key.serialize_pem()))
 }
 
 /// Returns why the challenge failed, which the order itself may not say.

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use rcgen::KeyPair;
 
-use super::{acme, local};
+use super::{acme, local, signed::new_key};
 use crate::{
     agent::writer::Writer,
     drivers::balancer::certificate_files,
@@ -55,7 +55,7 @@ pub async fn open(
 }
 
 fn create(issuer: &Issuer, writer: &Writer) -> Result<(String, String), rcgen::Error> {
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     let public = match issuer {
         Issuer::Local => local::authority(&key, writer.system.now())?,
         Issuer::Acme(_) => acme::thumbprint(&key),

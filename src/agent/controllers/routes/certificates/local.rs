@@ -7,7 +7,7 @@ use rcgen::{
     Issuer, KeyPair, KeyUsagePurpose,
 };
 
-use super::order::Signed;
+use super::signed::{Signed, new_key};
 use crate::{model::Timestamp, os::clock};
 
 const AUTHORITY_LASTS: Duration = Duration::from_hours(20 * 365 * 24);
@@ -49,7 +49,7 @@ pub fn issue(name: &str, (authority, key): (&str, &str), now: Timestamp) -> Resu
         own.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         own.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let (issuer, key) =
-            (Issuer::from_ca_cert_pem(authority, KeyPair::from_pem(key)?)?, KeyPair::generate()?);
+            (Issuer::from_ca_cert_pem(authority, KeyPair::from_pem(key)?)?, new_key()?);
         Ok(Signed { chain: own.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
     };
     sign().map_err(|error: rcgen::Error| error.to_string())

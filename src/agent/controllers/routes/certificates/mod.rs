@@ -9,6 +9,7 @@ mod authority;
 mod files;
 mod local;
 mod order;
+mod signed;
 mod wanted;
 
 use std::{
@@ -203,9 +204,9 @@ impl Certificates {
     ) -> Option<Blocker> {
         route.spec.get("tls")?;
         let wanted = &self.wanted.1;
-        let of_host = |served: &ServedCertificate| {
+        let of_host = |(balancer, served): (&str, &ServedCertificate)| {
             let name = certificate_name(&served.host);
-            if wanted.with_files.contains(&served.host) {
+            if wanted.with_files.contains(&(balancer.to_owned(), served.host.clone())) {
                 let expired = served.expires.filter(|&at| at <= cx.now);
                 let expired = expired.map(|at| format!("its certificate expired at {at} UTC"));
                 return served.error.clone().or(expired).map(|why| (Phase::Failed, why));
@@ -228,7 +229,9 @@ impl Certificates {
             })
         };
         // All hosts have their outcome before one is reported as failed.
-        let all = reports.flat_map(|report| &report.certificates).filter_map(of_host);
+        let all =
+            reports.flat_map(|report| report.certificates.iter().map(|it| (report.name(), it)));
+        let all = all.filter_map(of_host);
         all.min_by_key(|(phase, _)| *phase != Phase::Working)
     }
 

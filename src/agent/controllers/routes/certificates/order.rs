@@ -39,12 +39,6 @@ pub struct Order {
     pub places: BTreeSet<Place>,
 }
 
-/// A certificate chain and its private key, as PEM.
-pub struct Signed {
-    pub chain: String,
-    pub key: String,
-}
-
 impl Order {
     pub async fn run(self) {
         match self.claim().await {
@@ -56,7 +50,7 @@ impl Order {
     }
 
     /// Returns `None` if another agent was first.
-    async fn claim(&self) -> Result<Option<Certificate>, String> {
+    async fn claim(&self) -> Result<Option<Stored<Certificate>>, String> {
         let (now, want) = (self.writer.system.now(), &self.want);
         let first = || Certificate { first_ordered: now, ..Certificate::default() };
         let mut claimed = self.stored.as_ref().map_or_else(first, |it| it.value.clone());
@@ -68,10 +62,11 @@ impl Order {
             (Some(self.agent.clone()), now + ORDER_WITHIN + CLAIM_SLACK);
         let (key, mut txn) = (keys::certificate(&self.name), Txn::default());
         txn.expect(key.clone(), self.stored.as_ref().map(|it| it.revision)).put(key, &claimed);
-        Ok(self.writer.commit(txn).await?.map(|_| claimed))
+        Ok(self.writer.commit(txn).await?.map(|revision| Stored { revision, value: claimed }))
     }
 
-    async fn finish(&self, mut certificate: Certificate) {
+    /// The result is dropped if another agent has taken the order over meanwhile.
+    async fn finish(&self, Stored { revision, value: mut certificate }: Stored<Certificate>) {
         let result = within(ORDER_WITHIN, self.issue()).await.flatten();
         let result = result.map_err(|why| text::shorten(&text::printable(&why), 500));
         let (name, now) = (&self.name, self.writer.system.now());
@@ -89,7 +84,8 @@ impl Order {
         self.writer.system.record(Event::new(now, &self.want.routes[0], kind, message));
         certificate.conclude(result, now);
         let mut txn = Txn::default();
-        txn.put(keys::certificate(name), &certificate);
+        txn.expect(keys::certificate(name), Some(revision))
+            .put(keys::certificate(name), &certificate);
         while self.writer.commit(txn.clone()).await.is_err() {
             sleep(STORE_RETRY).await;
         }

@@ -35,8 +35,8 @@ pub struct Want {
 #[derive(Default)]
 pub struct Wanted {
     by_name: BTreeMap<String, Want>,
-    /// The hosts for which some route has files of its own, which its balancers serve instead.
-    pub with_files: BTreeSet<String>,
+    /// The balancers and hosts for which some route has files of its own, which are served instead.
+    pub with_files: BTreeSet<(String, String)>,
 }
 
 impl Wanted {
@@ -58,11 +58,15 @@ impl Wanted {
                 }
                 Some(Tls::Local) => Issuer::Local,
                 _ => {
-                    wanted.with_files.extend(rule.hosts_or_any().map(str::to_owned));
+                    for balancer in route::balancers(&record.spec) {
+                        let on = |host: &str| (balancer.name().to_owned(), host.to_owned());
+                        wanted.with_files.extend(rule.hosts_or_any().map(on));
+                    }
                     continue;
                 }
             };
-            let retries = state.requests_for(&record.address).filter(|ask| ask.value >= Ask::Retry);
+            let retries =
+                state.requests_for(&record.address).filter(|ask| ask.value >= Ask::Repair);
             let changes =
                 balancers.iter().map(|it| it.revision).chain(retries.map(|ask| ask.revision));
             let asked = changes.fold(record.revision, Revision::max);
