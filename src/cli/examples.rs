@@ -26,7 +26,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
         ],
     ),
     ("reload", &["trueup reload db"]),
-    ("pause", &["trueup pause shop && trueup restart web; trueup resume shop"]),
+    ("pause", &["trueup pause shop"]),
     ("resume", &["trueup resume shop"]),
     ("validate", &["trueup validate", "trueup -e staging validate --json"]),
     (

@@ -55,7 +55,10 @@ fn whole(stream: impl Read, largest: u64) -> io::Result<String> {
     String::from_utf8(bytes).map_err(|error| {
         let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
         let line = memchr::memchr_iter(b'\n', valid).count() + 1;
-        io::Error::other(format!("line {line} is not UTF-8; save the file as UTF-8"))
+        io::Error::new(
+            io::ErrorKind::InvalidData,
+            format!("line {line} is not UTF-8; save the file as UTF-8"),
+        )
     })
 }
 

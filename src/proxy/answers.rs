@@ -1,10 +1,14 @@
 //! The replies that need no instance: redirects, the maintenance page and ACME's challenges.
 
 use bytes::Bytes;
-use http::{Response, StatusCode};
-use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
+use http::StatusCode;
 
-use super::{Proxy, body::Fault, files, headers::HeaderSink, pool::Pool, request::Request};
+use super::{
+    Proxy, files,
+    own_reply::{Answer, redirect, text, with},
+    pool::Pool,
+    request::Request,
+};
 use crate::{
     drivers::balancer::{
         Rule,
@@ -13,44 +17,10 @@ use crate::{
     os::{self, text_file},
 };
 
-pub type Answer = Response<UnsyncBoxBody<Bytes, Fault>>;
-
 const CHALLENGES: &str = "/.well-known/acme-challenge/";
 const LARGEST_PAGE: u64 = 4 << 20;
 const PLAIN_PAGE: &str = "<!doctype html>\n<meta charset=\"utf-8\">\n<title>Down for maintenance</title>\n\
     <h1>Down for maintenance</h1>\n<p>Please try again in a few minutes.</p>\n";
-
-pub fn body(content: impl Into<Bytes>) -> UnsyncBoxBody<Bytes, Fault> {
-    Full::new(content.into()).map_err(|never| match never {}).boxed_unsync()
-}
-
-pub fn with(status: StatusCode, headers: &[(&str, &str)], content: impl Into<Bytes>) -> Answer {
-    let content = content.into();
-    let mut answer = Response::new(());
-    *answer.status_mut() = status;
-    answer.headers_mut().add("Content-Length", content.len().to_string());
-    for (name, value) in headers {
-        answer.headers_mut().add(name, value);
-    }
-    answer.map(|()| body(content))
-}
-
-pub fn text(status: StatusCode, line: &str) -> Answer {
-    with(status, &[("Content-Type", "text/plain")], format!("{line}\n"))
-}
-
-/// Returns a permanent redirect. After a 301, clients repeat any request as a GET.
-pub fn redirect(request: &Request, location: &str) -> Answer {
-    let is_get = ["GET", "HEAD"].contains(&request.method);
-    let status =
-        if is_get { StatusCode::MOVED_PERMANENTLY } else { StatusCode::PERMANENT_REDIRECT };
-    // A browser takes a path that starts with two slashes for another host.
-    let location = match location.strip_prefix('/') {
-        Some(path) => &format!("/{}", path.trim_start_matches(['/', '\\'])),
-        None => location,
-    };
-    with(status, &[("Location", location)], "")
-}
 
 /// Answers an HTTP-01 challenge. The answer needs only the account's thumbprint, so every balancer
 /// can give it, whichever agent placed the order.
@@ -63,7 +33,7 @@ pub fn challenge(proxy: &Proxy, request: &Request) -> Option<Answer> {
 }
 
 /// Redirects a plain request for a route with `tls`. A host that has just been given `tls` goes on
-/// without it until its certificate is there.
+/// without it until its certificate and the port for it are there.
 pub fn to_https(proxy: &Proxy, request: &Request, (pool, rule): (&Pool, &Rule)) -> Option<Answer> {
     if rule.tls.is_none() || request.is_secure(rule) {
         return None;
@@ -71,7 +41,7 @@ pub fn to_https(proxy: &Proxy, request: &Request, (pool, rule): (&Pool, &Rule)) 
     let name = request.host.to_ascii_lowercase();
     let spellings = [Some(String::new()), wildcard_for(&name), Some(name)];
     let was_plain = pool.plain_hosts().into_iter().any(|host| spellings.contains(&Some(host)));
-    if was_plain && !proxy.certificates.can_serve(request.host) {
+    if was_plain && !(proxy.tls_port.is_some() && proxy.certificates.can_serve(request.host)) {
         return None;
     }
     let Some(port) = proxy.tls_port.filter(|_| !request.host.is_empty()) else {
@@ -80,7 +50,7 @@ pub fn to_https(proxy: &Proxy, request: &Request, (pool, rule): (&Pool, &Rule)) 
     let port = if port == 443 { String::new() } else { format!(":{port}") };
     let target = request.target_without(None);
     Some(redirect(
-        request,
+        request.method,
         &format!("https://{}{port}{}", request.host, target.trim_start_matches('*')),
     ))
 }
@@ -93,9 +63,11 @@ pub async fn of_route(proxy: &Proxy, request: &Request<'_>, rule: &Rule) -> Answ
         (_, Some(url), _)
             if url.contains(['?', '#']) || (target == "/" && rule.prefix().is_some()) =>
         {
-            redirect(request, url)
+            redirect(request.method, url)
         }
-        (_, Some(url), _) => redirect(request, &format!("{}{target}", url.trim_end_matches('/'))),
+        (_, Some(url), _) => {
+            redirect(request.method, &format!("{}{target}", url.trim_end_matches('/')))
+        }
         (.., folder) => {
             files::serve(proxy, request, folder.as_deref().unwrap_or_default(), &target).await
         }

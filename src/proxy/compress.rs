@@ -12,10 +12,10 @@ use tower_http::{CompressionLevel, compression::Compression};
 
 use super::{
     body::{Fault, Progress, Source, relay},
-    exchange::Responder,
     headers::{Framing, HeaderSink},
     reply::Reply,
     request::Request,
+    sides::Responder,
 };
 
 /// A shorter body takes one packet either way.
@@ -64,7 +64,9 @@ pub async fn relay_compressed(
         let strong = parts.headers.get(ETAG).filter(|it| it.as_bytes().starts_with(b"\""));
         let weak =
             strong.and_then(|it| HeaderValue::from_bytes(&[b"W/", it.as_bytes()].concat()).ok());
-        parts.headers.extend(weak.map(|it| (ETAG, it)));
+        if let Some(weak) = weak {
+            parts.headers.insert(ETAG, weak);
+        }
     }
     let (headers, (declared, framing)) = ((&parts.headers).into(), framing);
     to.begin(&Reply { headers, declared, body: framing, ..*reply }, is_read)?;

@@ -66,7 +66,7 @@ impl Control {
     pub fn refresh(&mut self, inherited: &[TcpListener]) -> bool {
         let proxy = &self.proxy;
         if !proxy.stop.is_cancelled() {
-            self.listeners.follow_routes(proxy, &proxy.pools.ports(), inherited);
+            self.listeners.follow_routes(proxy, inherited);
         }
         proxy.follow_release();
         proxy.certificates.refresh(&proxy.folder(), &proxy.pools.rules())

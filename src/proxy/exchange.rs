@@ -15,9 +15,10 @@ use super::{
     attempt::Attempt,
     body::{Fault, Progress, Sink, Source, relay},
     compress,
-    headers::Framing,
-    reply::{self, Head, OwnReply, Reply},
+    own_reply::OwnReply,
+    reply::{self, Head, Reply},
     request::Request,
+    sides::{NoReply, Replies, RequestBody, Responder},
     stream::STALL,
     upload::{self, Upload},
 };
@@ -30,47 +31,6 @@ const REPLY_TIMEOUT: Duration = Duration::from_mins(1);
 /// After this delay the balancer sends `100 Continue` itself, in case the instance does not support
 /// `Expect`.
 const CONTINUE_AFTER: Duration = Duration::from_secs(3);
-
-/// The body of a client's request.
-pub trait RequestBody: Source {
-    /// Reads and drops the rest, because many clients do not read until they have sent everything.
-    async fn discard(&mut self);
-
-    /// Completes when the client has left. `download` is the progress of its reply, or `None` while
-    /// the request is held.
-    async fn left(&mut self, is_read: bool, download: Option<&Progress>);
-}
-
-/// Where the reply to one request goes.
-pub trait Responder: Sink {
-    async fn interim(&mut self, reply: &Reply<'_>) -> Result<(), Fault>;
-
-    /// Begins the final reply. `is_read` is whether the whole request has been read.
-    fn begin(&mut self, reply: &Reply, is_read: bool) -> Result<(), Fault>;
-}
-
-/// What an instance sends: reply heads, and after the final one its body.
-pub trait Replies: Source {
-    /// Cancellation safe.
-    async fn head(&mut self) -> Result<Head, NoReply>;
-
-    /// Prepares to read the body that the final head announced.
-    fn expect(&mut self, framing: Framing);
-
-    /// Whether the reply has reported a server error in some other way than by its status.
-    fn has_failed(&self) -> bool {
-        false
-    }
-}
-
-#[derive(PartialEq)]
-pub enum NoReply {
-    /// The instance closed the connection or the stream without sending anything.
-    Closed,
-    /// The instance said that it has not begun to process the request.
-    Refused,
-    Invalid,
-}
 
 pub enum Outcome {
     Replied {

@@ -6,16 +6,19 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use http::StatusCode;
+use http::{
+    Response, StatusCode,
+    header::{ETAG, LAST_MODIFIED},
+};
 use http_body_util::BodyExt;
 use percent_encoding::percent_decode_str;
-use tower_http::services::ServeFile;
+use tower_http::services::{ServeFile, fs::ServeFileSystemResponseBody};
 
 use super::{
     Proxy,
-    answers::{self, Answer},
     body::Fault,
     headers::HeaderSink,
+    own_reply::{self, Answer},
     request::Request,
 };
 use crate::{
@@ -71,7 +74,7 @@ fn find(root: &Path, path: &str) -> Option<Found> {
 
 /// `target` is the request's path within the folder, and its query.
 pub async fn serve(proxy: &Proxy, request: &Request<'_>, folder: &str, target: &str) -> Answer {
-    let not_found = || answers::text(StatusCode::NOT_FOUND, "not found");
+    let not_found = || own_reply::text(StatusCode::NOT_FOUND, "not found");
     let (path, query) = target.split_at(target.find('?').unwrap_or(target.len()));
     // The route's own path, such as `/docs`, also needs its slash, for relative links to work.
     let path = if request.path().ends_with('/') { path } else { path.trim_end_matches('/') };
@@ -83,20 +86,17 @@ pub async fn serve(proxy: &Proxy, request: &Request<'_>, folder: &str, target: &
     {
         Ok(Some(Found::File(file))) if !proxy.certificates.is_key(&file) => file,
         Ok(Some(Found::Folder)) => {
-            return answers::redirect(request, &format!("{}/{query}", request.path()));
+            return own_reply::redirect(request.method, &format!("{}/{query}", request.path()));
         }
         Ok(_) => return not_found(),
         Err(_) => {
-            return answers::text(
+            return own_reply::text(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "the route's folder cannot be served",
             );
         }
     };
-    let mut asked = http::Request::new(());
-    *asked.method_mut() = request.method.parse().unwrap_or_default();
-    request.headers.write_end_to_end(asked.headers_mut(), |_| true);
-    match ServeFile::new(file).try_call(asked).await {
+    match answer_for(request, &file).await {
         Ok(mut answer) => {
             answer.headers_mut().add("X-Content-Type-Options", "nosniff");
             answer.map(|body| body.map_err(|_| Fault::Sender).boxed_unsync())
@@ -109,6 +109,28 @@ pub async fn serve(proxy: &Proxy, request: &Request<'_>, folder: &str, target: &
         {
             not_found()
         }
-        Err(_) => answers::text(StatusCode::INTERNAL_SERVER_ERROR, "the file cannot be read"),
+        Err(_) => own_reply::text(StatusCode::INTERNAL_SERVER_ERROR, "the file cannot be read"),
     }
+}
+
+/// Sends the whole file in place of several ranges, and in place of a range of an earlier version.
+async fn answer_for(
+    request: &Request<'_>,
+    file: &Path,
+) -> io::Result<Response<ServeFileSystemResponseBody>> {
+    let ask = |keeps_range: bool| {
+        let mut asked = http::Request::new(());
+        *asked.method_mut() = request.method.parse().unwrap_or_default();
+        request.headers.write_end_to_end(asked.headers_mut(), |name| {
+            keeps_range || !name.eq_ignore_ascii_case("range")
+        });
+        ServeFile::new(file).try_call(asked)
+    };
+    let answer = ask(request.headers.items("range").count() == 1).await?;
+    let is_current = |version| {
+        [ETAG, LAST_MODIFIED]
+            .iter()
+            .any(|it| answer.headers().get(it).is_some_and(|own| own == version))
+    };
+    if request.headers.values("if-range").all(is_current) { Ok(answer) } else { ask(false).await }
 }

@@ -14,12 +14,14 @@ use super::{
     attempt::{Attempt, CLIENT_LEFT},
     body::{Fault, Progress},
     capacity::Permit,
-    exchange::{self, Exchange, NoReply, Outcome, RequestBody, Responder},
+    exchange::{self, Exchange, Outcome},
     headers::Framing,
     http1::body::{BodyReader, BodyWriter},
+    own_reply::{self, Answer, OwnReply},
     pool::{Hold, Member, Pick, Pool},
-    reply::{OwnReply, Reply},
+    reply::Reply,
     request::Request,
+    sides::{NoReply, RequestBody, Responder},
     stream::{self, STALL, Stream},
     upload::{self, Upload},
 };
@@ -192,14 +194,14 @@ impl<B: RequestBody, R: Responder> Forwarding<'_, B, R> {
         None
     }
 
-    async fn answer(&mut self, answer: answers::Answer, rule: &Rule) -> Ending {
+    async fn answer(&mut self, answer: Answer, rule: &Rule) -> Ending {
         let (parts, mut body) = answer.into_parts();
         self.log(parts.status.as_u16());
         let Some(reply) = Reply::of_parts(&parts, true, self.request) else {
             return Ending::Aborted;
         };
         if reply.body == Framing::None {
-            body = answers::body("");
+            body = own_reply::body("");
         }
         let (to, progress) = ((&mut *self.to, self.body.is_read()), Progress::since(self.arrived));
         exchange::deliver((self.request, rule), (reply, &mut body), to, &progress).await.into()

@@ -3,11 +3,23 @@
 use http::{HeaderMap, HeaderName, HeaderValue};
 use httparse::{EMPTY_HEADER, Header};
 
-use super::request::Version;
 use crate::drivers::balancer::rule::HOP_BY_HOP;
 
 /// The maximum number of headers in one head.
 pub const MAX_HEADERS: usize = 256;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Version {
+    Http10,
+    Http11,
+    Http2,
+}
+
+impl Version {
+    pub fn of_minor(minor: Option<u8>) -> Self {
+        if minor == Some(0) { Self::Http10 } else { Self::Http11 }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Framing {

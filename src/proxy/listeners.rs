@@ -1,7 +1,7 @@
 //! The balancer's listening sockets, and the tasks that accept their connections.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     io,
     net::{self, SocketAddr, TcpListener},
     sync::Arc,
@@ -12,7 +12,7 @@ use rustls::ServerConfig;
 use tokio::{net::TcpStream, time::sleep};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Proxy, http1, request::Peer, stream::Stream, tls, tunnel};
+use super::{Proxy, clients, request::Peer, stream::Stream, tls, tunnel};
 use crate::os::port;
 
 /// The most connections that are still accepted from a socket that is being closed.
@@ -61,16 +61,12 @@ impl Listeners {
         Ok(())
     }
 
-    /// Listens for the TCP routes that are `wanted`, and for no others. `inherited` may have their
-    /// sockets.
-    pub fn follow_routes(
-        &mut self,
-        proxy: &Arc<Proxy>,
-        wanted: &BTreeSet<SocketAddr>,
-        inherited: &[TcpListener],
-    ) {
+    /// Listens for the TCP routes, whose sockets may be among the `inherited`. A route that moves
+    /// keeps its old port until it has the new one.
+    pub fn follow_routes(&mut self, proxy: &Arc<Proxy>, inherited: &[TcpListener]) {
+        let wanted = proxy.pools.ports();
         let earlier = std::mem::take(&mut self.refusals);
-        for &address in wanted {
+        for &address in &wanted {
             if self.open.get(&address).is_some_and(|it| it.is_for_route) {
                 continue;
             }
@@ -86,7 +82,8 @@ impl Listeners {
                 self.refusals.insert(address, why);
             }
         }
-        self.open.retain(|address, it| !it.is_for_route || wanted.contains(address));
+        let kept = &wanted | &proxy.pools.ports_left_for(|new| self.refusals.contains_key(new));
+        self.open.retain(|address, it| !it.is_for_route || kept.contains(address));
     }
 }
 
@@ -148,7 +145,7 @@ async fn serve(
         }
     };
     if let Some(stream) = stream {
-        http1::client::serve(proxy, stream, peer).await;
+        clients::http1::serve(proxy, stream, peer).await;
     }
     Ok(())
 }

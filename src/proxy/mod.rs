@@ -10,7 +10,7 @@
 //! | module | job |
 //! | --- | --- |
 //! | [`listeners`], [`workers`], [`tls`], [`capacity`] | accept connections |
-//! | [`http1`], [`http2`], [`tunnel`] | speak to clients and instances |
+//! | [`clients`], [`http1`], [`http2`], [`tunnel`] | speak to clients and instances |
 //! | [`forward`], [`exchange`], [`upload`], [`compress`] | take a request to its reply |
 //! | [`pools`], [`pool`] | find a route and a member |
 //! | [`answers`], [`files`] | reply without an instance |
@@ -22,6 +22,7 @@ mod answers;
 mod attempt;
 mod body;
 mod capacity;
+mod clients;
 mod compress;
 mod control;
 mod exchange;
@@ -33,11 +34,13 @@ mod http2;
 mod idle;
 mod listeners;
 mod meter;
+mod own_reply;
 mod path;
 mod pool;
 mod pools;
 mod reply;
 mod request;
+mod sides;
 mod stream;
 mod takeover;
 #[cfg(test)]

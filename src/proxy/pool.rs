@@ -16,7 +16,7 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-use super::{meter::Meter, reply::OwnReply};
+use super::{meter::Meter, own_reply::OwnReply};
 use crate::{
     drivers::balancer::{self, PoolChange, Rule, weights::Weights},
     model::traffic::PoolTraffic,

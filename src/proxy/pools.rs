@@ -10,7 +10,7 @@ use std::{
 
 use parking_lot::{Mutex, RwLock};
 
-use super::{path, pool::Pool, reply::OwnReply};
+use super::{own_reply::OwnReply, path, pool::Pool};
 use crate::drivers::balancer::{
     self, PoolChange, Rule, builtin::TrafficReply, rule::wildcard_for, weights::Weights,
 };
@@ -35,6 +35,8 @@ struct Table {
     /// By host (empty for any host), then by normalised path.
     routes: BTreeMap<String, BTreeMap<String, Names>>,
     ports: BTreeMap<SocketAddr, Names>,
+    /// The new address of each TCP route that has moved, by its old one.
+    moved: BTreeMap<SocketAddr, SocketAddr>,
 }
 
 /// Adds a name under a key, or removes it together with a key that is left empty.
@@ -96,12 +98,21 @@ impl Pools {
 
     pub fn on_port(&self, listen: SocketAddr) -> Option<(Arc<Pool>, Arc<Rule>)> {
         let table = self.0.read();
-        table.choose(table.ports.get(&listen)?)
+        table.choose(
+            table.ports.get(&listen).or_else(|| table.ports.get(table.moved.get(&listen)?))?,
+        )
     }
 
     /// Returns the addresses of the TCP routes.
     pub fn ports(&self) -> BTreeSet<SocketAddr> {
         self.0.read().ports.keys().copied().collect()
+    }
+
+    /// Returns the addresses that routes have left for one that is `refused`, and forgets all others.
+    pub fn ports_left_for(&self, refused: impl Fn(&SocketAddr) -> bool) -> BTreeSet<SocketAddr> {
+        let mut table = self.0.write();
+        table.moved.retain(|_, new| refused(new));
+        table.moved.keys().copied().collect()
     }
 
     pub fn rules(&self) -> Vec<Arc<Rule>> {
@@ -123,6 +134,13 @@ impl Pools {
         for (rule, is_listed) in [(old.as_deref(), false), (change.rule.as_ref(), true)] {
             let Some(rule) = rule else { continue };
             table.index(name, rule, is_listed);
+        }
+        let listen = |rule: Option<&Rule>| rule?.listen;
+        if let Some((old, new)) =
+            listen(old.as_deref()).zip(listen(change.rule.as_ref())).filter(|(old, new)| old != new)
+        {
+            table.moved.values_mut().filter(|it| **it == old).for_each(|it| *it = new);
+            table.moved.insert(old, new);
         }
         pool.change(change);
         old

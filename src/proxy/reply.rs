@@ -2,49 +2,17 @@
 
 use std::{collections::BTreeMap, time::SystemTime};
 
-use bytes::{Bytes, BytesMut};
-use http::{HeaderMap, StatusCode, response::Parts};
-use httparse::Header;
+use bytes::BytesMut;
+use http::{StatusCode, response::Parts};
 
 use super::{
-    body::Fault,
-    exchange::Responder,
-    headers::{self, Framing, HeaderSink, Headers},
-    request::{Request, Version},
+    headers::{self, Framing, HeaderSink, Headers, Version},
+    own_reply::OwnReply,
+    request::Request,
 };
 
 pub const INVALID_HTTP: OwnReply =
     OwnReply(502, "the instance's reply is not valid in the route's protocol");
-
-/// A reply from the balancer itself: the status and the body text.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct OwnReply(pub u16, pub &'static str);
-
-impl OwnReply {
-    /// Sends the reply. `request` is `None` if it could not be parsed.
-    pub async fn send(
-        self,
-        request: Option<&Request<'_>>,
-        is_read: bool,
-        to: &mut impl Responder,
-    ) -> Result<(), Fault> {
-        let (mut reply, text) = (Reply::own(self.0), Bytes::from(format!("{}\n", self.1)));
-        reply.headers.0.push(Header { name: "Content-Type", value: b"text/plain" });
-        if self.0 == 405 {
-            let value = b"GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS";
-            reply.headers.0.push(Header { name: "Allow", value });
-        }
-        reply.declared = Framing::Length(text.len() as u64);
-        let has_body = request.is_none_or(|request| request.method != "HEAD");
-        reply.body = if has_body { reply.declared } else { Framing::None };
-        to.begin(&reply, is_read)?;
-        if has_body {
-            to.data(text, true).await?;
-        }
-        to.end(HeaderMap::new())?;
-        to.flush().await
-    }
-}
 
 /// A head as an instance sent it.
 pub enum Head {

@@ -9,11 +9,11 @@ use http::request::Parts;
 
 use super::{
     headers::{
-        self, BadFraming, Framing, HeaderSink, Headers, MAX_HEADERS, is_among,
+        self, BadFraming, Framing, HeaderSink, Headers, MAX_HEADERS, Version, is_among,
         is_forwarding_header, number, spelling,
     },
+    own_reply::OwnReply,
     path,
-    reply::OwnReply,
 };
 use crate::drivers::balancer::Rule;
 
@@ -26,19 +26,6 @@ const BAD_TARGET: OwnReply = OwnReply(400, "the request's target is not valid");
 const BAD_LENGTH: OwnReply =
     OwnReply(400, "the length of the request's body is invalid or ambiguous");
 const NO_CONNECT: OwnReply = OwnReply(405, "this reverse proxy does not support CONNECT");
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Version {
-    Http10,
-    Http11,
-    Http2,
-}
-
-impl Version {
-    pub fn of_minor(minor: Option<u8>) -> Self {
-        if minor == Some(0) { Self::Http10 } else { Self::Http11 }
-    }
-}
 
 /// The other end of a client's connection.
 #[derive(Clone, Copy)]

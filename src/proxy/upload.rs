@@ -19,7 +19,7 @@ use tokio::{
 use super::{
     body::{Fault, Moved, Source},
     headers::Framing,
-    reply::OwnReply,
+    own_reply::OwnReply,
     request::Request,
     stream::STALL,
 };

@@ -81,6 +81,10 @@ fn a_host_that_fails_its_challenge_fails_the_apply_and_holds_up_no_other() {
     ran.says("connection refused");
     assert_eq!(client.get("shop.example", "/").status(), 200);
     project.wait_for_verdict("degraded", "there is no certificate for typo.example");
+    project.run("set shop host=typo.example tls=local").exits(0);
+    project.run("set shop tls=auto").exits(1);
+    project.run("restart edge");
+    assert_eq!(Client::of(project).get("typo.example", "/").status(), 200);
     pebble.point("typo.example", "127.0.0.1");
     project.run("reconcile shop").exits(0);
     assert_eq!(client.get("typo.example", "/").status(), 200);

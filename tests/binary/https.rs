@@ -171,6 +171,12 @@ fn a_route_stays_on_plain_http_until_its_files_work_and_apply_says_what_is_wrong
     fails_with("shop.pem has no certificate in PEM form");
     project.write("shop.pem", &authority.pem());
     fails_with("shop.key needs a passphrase");
+    std::fs::write(project.root.join("shop.pem"), authority.issue(&project, "shop", &["test"], 80))
+        .unwrap();
+    fails_with("shop.pem is not a PEM file");
+    authority.issue(&project, "shop", &["test"], 80);
+    project.write("shop.pem", &(authority.pem() + &project.read("shop.pem").unwrap()));
+    fails_with("shop.pem is in the wrong order");
     authority.issue(&project, "shop", &["test"], -1);
     project.wait_for_verdict("down", "the certificate for test has expired");
     project.run("apply --yes").exits(1).says("expired");
@@ -180,6 +186,21 @@ fn a_route_stays_on_plain_http_until_its_files_work_and_apply_says_what_is_wrong
     project.wait_for_verdict("serving", "");
     project.run("apply --yes").exits(0);
     assert_eq!(Client::new(tls::port(&project), &authority.pem()).get("test", "/").status(), 200);
+}
+
+#[test]
+fn a_live_site_gets_its_https_port_and_its_certificate_in_one_apply() {
+    let plain = EDGE.replace("tls_listen", "# tls_listen");
+    let project = Project::applied(&format!("{plain}{WEB}host = 'test'\n"));
+    let port = project.balancers()[0].1;
+    project.write("trueup.toml", &format!("{EDGE}{WEB}host = 'test'\ntls = 'local'"));
+    let (apply, mut status) = (project.start("apply --yes"), 200);
+    wait_until("it is no longer served as before", || {
+        status = http::get(port, "/").unwrap().status();
+        status != 200
+    });
+    assert_eq!((status, apply.finish().code), (301, Some(0)));
+    assert_eq!(Client::of(&project).get("test", "/").status(), 200);
 }
 
 #[test]

@@ -38,6 +38,11 @@ fn curl_openssl_and_h2load_are_served_while_the_service_rolls() {
             .ends_with(")\n1.1")
     );
 
+    project.write("large", &"x".repeat(2 << 20));
+    project.run("set shop max_body=1MiB").exits(0);
+    let refused = curl(&format!("--data-binary @large https://localhost:{port}/"));
+    assert_eq!(refused.unwrap(), "the request's body is too large\n2");
+
     let handshake = |version: &str| {
         let trust = format!(
             "-CAfile {LOCAL_AUTHORITY} -verify_return_error -x509_strict -verify_hostname localhost"

@@ -92,6 +92,7 @@ fn a_route_that_cannot_work_is_refused() {
             "the path shop.test/ on edge already belongs to route.",
         ),
         ("service = 'web'\nhost = 'a.*.test'", "must be a host name"),
+        ("service = 'web'\npath = '/api/*'", "leave out the *"),
         ("service = 'web'\nmax_body = 10", "must be a size with its unit"),
         ("service = 'web'\nheaders = { Content-Length = '1' }", "is set by the balancer itself"),
         ("service = 'web'\nheaders = { X-Key = '${{ secret.KEY }}' }", "can use variables, but"),
@@ -146,6 +147,18 @@ fn files_are_served_with_types_ranges_and_tags() {
         (206, "nde", Some("bytes 1-3/10"))
     );
     assert_eq!(get("/index.html", "Range: bytes=50-\r\n").status(), 416);
+    let whole = get("/index.html", "");
+    for (more, status) in [
+        (format!("\r\nIf-Range: {}", whole.header("etag").unwrap()), 206),
+        ("\r\nIf-Range: \"earlier\"".to_owned(), 200),
+        (",5-6".to_owned(), 200),
+    ] {
+        assert_eq!(
+            get("/index.html", &format!("Range: bytes=1-3{more}\r\n")).status(),
+            status,
+            "{more}"
+        );
+    }
     let unchanged = format!("If-None-Match: {}\r\n", style.header("etag").unwrap());
     assert_eq!(get("/a%20b.css", &unchanged).status(), 304);
     project.write("public/a b.css", "a new style");
@@ -234,7 +247,7 @@ fn text_is_compressed_for_the_clients_that_accept_it() {
     };
     let html = "Content-Type: text/html";
     let (head, body) = unzipped(&mut exchange("br, gzip", html));
-    assert_eq!(body, page);
+    assert_eq!((body, head.matches("etag").count()), (page.clone(), 1));
     for line in ["content-encoding: gzip", "vary: accept-encoding", "etag: w/\"1\""] {
         assert!(head.contains(line), "{head}");
     }

@@ -84,6 +84,15 @@ fn the_old_process_goes_on_serving_if_the_new_one_cannot_start() {
 }
 
 #[test]
+fn a_request_that_outlasts_the_drain_timeout_is_cut_with_a_warning() {
+    let project = Project::applied(&format!("{EDGE}{WEB}drain_timeout = '1s'"));
+    let mut client = http::Connection::to(project.balancers()[0].1).unwrap();
+    client.ask("/slow/1h").unwrap();
+    project.run("restart edge").exits(0).says("killed with connections still open");
+    assert!(client.receive().is_err());
+}
+
+#[test]
 fn a_balancer_that_hangs_is_killed_and_replaced() {
     let project = Project::applied(&format!("{EDGE}{WEB}"));
     let (old, port) = project.balancers()[0];

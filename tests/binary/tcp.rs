@@ -57,6 +57,12 @@ fn a_port_that_is_taken_fails_the_apply_and_is_used_once_it_is_free() {
     project.wait_for_verdict("serving", "");
     assert_eq!(http::get(port, "/").unwrap().status(), 200);
     project.run(&format!("set web port={port}")).exits(2).says("already belongs to");
+
+    let (stranger, next) = (TcpListener::bind(("127.0.0.1", port + 1)).unwrap(), port + 1);
+    project.run(&format!("set shop listen=127.0.0.1:{next}")).exits(1);
+    assert_eq!(http::get(port, "/").unwrap().status(), 200);
+    drop(stranger);
+    wait_until("it has moved", || http::get(next, "/").is_ok() && Connection::to(port).is_err());
 }
 
 #[test]

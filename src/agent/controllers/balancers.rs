@@ -225,13 +225,15 @@ fn choose_address(
 }
 
 /// Returns how long a replaced process gets to finish its requests: its routes' longest
-/// `drain_timeout`.
+/// `drain_timeout`, after the time for which a request may still be held.
 fn drain_limit(cx: &Context, balancer: &Address) -> Duration {
-    let bindings =
+    let limit = |binding: RouteBinding| {
+        let holding = binding.rule.filter(|rule| rule.is_paused || rule.awaits_members);
+        binding.drain_timeout.0 + holding.map(|rule| rule.hold_limit()).unwrap_or_default()
+    };
+    let own =
         cx.state.entries_of(route::KIND).filter(|it| it.address.part() == Some(balancer.name()));
-    bindings
-        .filter_map(|it| Some(RouteBinding::recorded(it)?.drain_timeout.0))
-        .fold(GRACE, Duration::max)
+    own.filter_map(|it| RouteBinding::recorded(it)).map(limit).fold(GRACE, Duration::max)
 }
 
 /// Stops the `old` process once the entry's own has taken over from it, or if it hangs. If the new

@@ -7,7 +7,7 @@ use crate::{
     console::state::{Console, Then},
     kinds::route,
     model::{Address, Span, fields, text},
-    ops::Edit,
+    ops::{Assignment, Edit},
 };
 
 impl Console {
@@ -66,22 +66,24 @@ impl Console {
         let routes = self.routes(arguments.all()?)?;
         let ends = page.is_none()
             && routes.iter().all(|it| route::is_in_maintenance(&self.store.records[it].spec));
-        let (question, effect, value) = match page {
-            _ if ends => {
-                ("End the maintenance of", "serve its users again".to_owned(), "false".to_owned())
-            }
-            Some(page) => (
+        let (question, effect, assignment) = if ends {
+            (
+                "End the maintenance of",
+                "serve its users again".to_owned(),
+                Assignment::unset("maintenance"),
+            )
+        } else {
+            let effect = format!(
+                "answer every request with {} and status 503",
+                page.as_deref().unwrap_or("a plain page")
+            );
+            (
                 "Begin maintenance on",
-                format!("answer every request with {page} and status 503"),
-                page,
-            ),
-            None => (
-                "Begin maintenance on",
-                "answer every request with a plain page and status 503".to_owned(),
-                "true".to_owned(),
-            ),
+                effect,
+                format!("maintenance={}", page.as_deref().unwrap_or("true")).parse(),
+            )
         };
-        let edit = Edit::Set(vec![format!("maintenance={value}").parse()?]);
+        let edit = Edit::Set(vec![assignment?]);
         let lines =
             routes.iter().map(|address| plain(format!("{address} will {effect}."))).collect();
         let requests = routes.iter().map(|it| change(it, edit.clone())).collect();

@@ -127,6 +127,12 @@ impl Kind for Route {
         schema::rules(spec)
     }
 
+    fn unsafe_setting(&self, spec: &Fields) -> Option<Problem> {
+        let is_pattern = spec["path"].as_str().is_some_and(|path| path.ends_with("/*"));
+        is_pattern
+            .then(|| Problem::at("path", "matches everything below it already; leave out the *"))
+    }
+
     fn outputs(&self, _: &Fields) -> Outputs {
         Outputs::named(&["url"])
     }

@@ -402,14 +402,18 @@ impl StepForwarder {
 
     fn relay_steps(&mut self, state: &State) {
         let started = self.progress.watch().borrow().started;
-        // A step on a record as a whole is reported by the operation itself.
+        // A step on a record as a whole is reported by the operation itself, unless it has a warning.
         let ours =
             |address: &Address| address.part().is_some() && self.scope.contains(&address.root());
+        let warns = |step: &StepReport| {
+            step.state == StepState::Warned && self.scope.contains(&step.address)
+        };
         let mut active = BTreeSet::new();
         for agent in state.operations.values().filter(|operation| operation.verb == Verb::Agent) {
             let seen = self.seen.insert(agent.id, agent.logged).unwrap_or(0);
             let finished = agent.finished_after(seen).filter(|step| step.ended >= Some(started));
-            let mut fresh: Vec<_> = finished.filter(|step| ours(&step.address)).collect();
+            let mut fresh: Vec<_> =
+                finished.filter(|step| ours(&step.address) || warns(step)).collect();
             for step in agent.value.active.iter().filter(|step| ours(&step.address)) {
                 let key = (step.address.clone(), step.action, step.state == StepState::Waiting);
                 fresh.extend((!self.active.contains(&key)).then_some(step));

@@ -4,9 +4,9 @@ use tokio::io::AsyncRead;
 
 use super::body::BodyReader;
 use crate::proxy::{
-    exchange::{NoReply, Replies},
     headers::Framing,
     reply::Head,
+    sides::{NoReply, Replies},
     stream::NoHead,
 };
 

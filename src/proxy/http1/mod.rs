@@ -1,5 +1,4 @@
-//! HTTP/1.0 and 1.1, towards clients and instances.
+//! The bodies of HTTP/1.0 and 1.1, and the replies of instances that speak them.
 
 pub mod body;
-pub mod client;
-pub mod instance;
+mod instance;

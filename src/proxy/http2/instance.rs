@@ -28,10 +28,10 @@ use crate::{
     proxy::{
         body::Fault,
         capacity::Permit,
-        exchange::{NoReply, Replies},
         headers::Framing,
         idle::IDLE_FOR,
         reply::Head,
+        sides::{NoReply, Replies},
         stream,
     },
 };

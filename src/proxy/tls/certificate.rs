@@ -1,6 +1,6 @@
 //! One certificate with its key, loaded from PEM files.
 
-use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc};
+use std::{fs, io, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc};
 
 use rustls::{
     crypto::aws_lc_rs,
@@ -49,8 +49,14 @@ impl Files {
 
     pub fn load(&self, folder: &Folder) -> Result<Certificate, String> {
         let [chain, key] = [&self.chain, &self.key].map(|path| {
-            text_file::read(&folder.root().join(path), LARGEST_FILE)
-                .map_err(|error| format!("cannot read {}: {}", path.display(), root_cause(&error)))
+            text_file::read(&folder.root().join(path), LARGEST_FILE).map_err(|error| {
+                match error.kind() {
+                    io::ErrorKind::InvalidData => {
+                        format!("{} is not a PEM file; convert it with openssl", path.display())
+                    }
+                    _ => format!("cannot read {}: {}", path.display(), root_cause(&error)),
+                }
+            })
         });
         Pem { chain: chain?, key: key? }.parse(self)
     }
@@ -73,12 +79,30 @@ impl Pem {
                 format!("{key_file} has no private key in PEM form")
             }
         })?;
-        match CertifiedKey::from_der(chain, key, &aws_lc_rs::default_provider()) {
-            Ok(key) => Ok(Certificate { key: key.into(), details, pem: self }),
+        let provider = aws_lc_rs::default_provider();
+        let key = provider.key_provider.load_private_key(key).map_err(|_| {
+            format!(
+                "{key_file} is not an RSA key of at least 2048 bits, an ECDSA key or an Ed25519 key"
+            )
+        })?;
+        let fits = |at: usize| CertifiedKey::new(chain[at..].to_vec(), key.clone()).keys_match();
+        match fits(0) {
+            Ok(()) => {
+                Ok(Certificate { key: CertifiedKey::new(chain, key).into(), details, pem: self })
+            }
+            Err(rustls::Error::InconsistentKeys(_))
+                if (1..chain.len()).any(|at| fits(at).is_ok()) =>
+            {
+                Err(format!(
+                    "{chain_file} is in the wrong order; put the certificate of {key_file} first"
+                ))
+            }
             Err(rustls::Error::InconsistentKeys(_)) => {
                 Err(format!("{key_file} is not the key of the first certificate in {chain_file}"))
             }
-            Err(error) => Err(format!("cannot use {chain_file} with {key_file}: {error}")),
+            Err(_) => Err(format!(
+                "{chain_file} has to be an X.509 version 3 certificate, with its names in subjectAltName"
+            )),
         }
     }
 }

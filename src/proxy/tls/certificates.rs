@@ -227,8 +227,9 @@ impl Certificates {
     /// longer work.
     pub fn export(&self) -> BTreeMap<String, Pem> {
         let table = self.table.read();
-        let hosts = table.hosts.iter().filter(|(_, host)| host.error.is_some());
-        hosts
+        table
+            .hosts
+            .iter()
             .filter_map(|(name, it)| Some((name.clone(), it.certificate.as_ref()?.pem.clone())))
             .collect()
     }

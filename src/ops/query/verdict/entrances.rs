@@ -13,7 +13,7 @@ pub(super) fn cause(Evidence { state, now, .. }: Evidence, record: &Record) -> O
     let cause =
         |level, what: &str| Cause::new(address, level, format!("{name}: {}", first_line(what)));
     if route::is_in_maintenance(&record.spec) {
-        let end = format!("set {address} maintenance=false");
+        let end = format!("set {address} --unset maintenance");
         return Some(
             cause(Level::Down, "in maintenance, so every request gets 503")
                 .with_remedy("end maintenance".to_owned(), end),

@@ -102,7 +102,12 @@ fn explain(error: &Error, directory: &str) -> String {
             format!("the authority says: {detail}{}", if is_about_challenge { advice } else { "" })
         }
         Error::Json(_) => format!("{directory} did not answer as an ACME server does"),
-        Error::Other(cause) => format!("{directory}: {}", os::tls::cause(&**cause)),
+        Error::Other(cause) => match os::tls::server_fault(&**cause) {
+            Some(fault) => {
+                format!("{directory}: {fault}; a private server needs its authority in `acme.ca`")
+            }
+            None => format!("{directory}: {}", os::tls::cause(&**cause)),
+        },
         _ => format!("{directory}: {}", os::tls::cause(error)),
     }
 }

@@ -9,17 +9,18 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::body::{BodyReader, BodyWriter};
+use super::http2;
 use crate::proxy::{
     CLIENT_IDLE, HEAD_WITHIN, Proxy,
     body::{Fault, Progress, Sink},
     capacity::IDLE_AFTER,
-    exchange::{RequestBody, Responder},
     forward::{Ending, forward},
-    headers::{Framing, HeaderSink},
-    http2,
-    reply::{OwnReply, Reply},
-    request::{self, Peer, Request, Version},
+    headers::{Framing, HeaderSink, Version},
+    http1::body::{BodyReader, BodyWriter},
+    own_reply::OwnReply,
+    reply::Reply,
+    request::{self, Peer, Request},
+    sides::{RequestBody, Responder},
     stream::{NoHead, STALL, Socket, Stream},
     tunnel::tunnel,
 };
@@ -36,9 +37,9 @@ pub async fn serve(proxy: &Proxy, mut client: Stream, peer: Peer) {
     while let Some(head) = next_head(proxy, &mut client).await {
         if let Ok(head) = &head
             && std::mem::take(&mut is_first)
-            && head == http2::client::PREFACE
+            && head == http2::PREFACE
         {
-            return Box::pin(http2::client::serve(proxy, client.rewound(head.clone()), peer)).await;
+            return Box::pin(http2::serve(proxy, client.rewound(head.clone()), peer)).await;
         }
         let request = head.as_ref().map_err(|&it| it).and_then(|it| Request::parse(it, peer));
         let (to, out) = (&mut client.writer, Vec::with_capacity(1024));

@@ -10,22 +10,23 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use h2::{Reason, RecvStream, server::SendResponse};
 use http::{HeaderMap, HeaderValue, Response, header::COOKIE};
+use http_body_util::BodyExt;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::{Instant, sleep, timeout},
 };
 
-use super::{
+use crate::proxy::http2::{
     LARGEST_HEAD, SEND_BUFFER, STREAM_WINDOW,
     body::{BodyReader, BodyWriter},
 };
 use crate::proxy::{
     CLIENT_IDLE, HEAD_WITHIN, Proxy,
     body::{Fault, Progress, Sink},
-    exchange::{RequestBody, Responder},
     forward::forward,
     reply::Reply,
     request::{Peer, Request},
+    sides::{RequestBody, Responder},
     stream::STALL,
 };
 
@@ -36,6 +37,9 @@ const MAX_STREAMS: u32 = 128;
 /// A connection is closed once it has cancelled this many requests in this time. A cancelled
 /// request frees its stream at once, so [`MAX_STREAMS`] does not limit them.
 const MAX_RESETS: (u32, Duration) = (500, Duration::from_secs(10));
+/// How long the rest of a body is discarded after the reply. Some clients lose a reply that is
+/// followed at once by the reset that ends their upload.
+const LINGER: Duration = Duration::from_secs(5);
 /// How long a client that has been told to go away, and has no open request, gets to do so.
 const GO_AWAY_WITHIN: Duration = Duration::from_secs(10);
 
@@ -103,11 +107,15 @@ async fn answer(
     let (mut parts, body) = request.into_parts();
     join_cookies(&mut parts.headers);
     let mut responder = Stream { proxy, head, body: None };
-    match Request::of_http2(&parts, !body.is_end_stream(), peer) {
-        Ok(request) => drop(forward(proxy, &request, &mut BodyReader(body), &mut responder).await),
+    let (has_body, mut body) = (!body.is_end_stream(), BodyReader(body));
+    match Request::of_http2(&parts, has_body, peer) {
+        Ok(request) => drop(forward(proxy, &request, &mut body, &mut responder).await),
         Err(refusal) => drop(refusal.send(None, false, &mut responder).await),
     }
     if responder.body.as_ref().is_some_and(|body| body.has_ended) {
+        if !body.0.is_end_stream() {
+            let _ = timeout(LINGER, async { while let Some(Ok(_)) = body.frame().await {} }).await;
+        }
         return false;
     }
     let was_cancelled = poll_fn(|cx| Poll::Ready(responder.poll_cancelled(cx).is_ready())).await;
@@ -126,7 +134,7 @@ fn join_cookies(headers: &mut HeaderMap) {
 }
 
 impl RequestBody for BodyReader {
-    /// The stream is reset after the reply, which tells the client to send no more.
+    /// An HTTP/2 client reads its reply while it sends.
     async fn discard(&mut self) {}
 
     /// A client that leaves resets its stream, which the responder sees.

@@ -1,0 +1,4 @@
+//! Serves clients' connections.
+
+pub mod http1;
+mod http2;
