@@ -67,7 +67,6 @@ pub async fn serve(sample: Sample) -> io::Result<()> {
     let host = env::var("HOST").ok().and_then(|host| host.parse::<IpAddr>().ok());
     let listener = tokio::net::TcpListener::from_std(os::port::listen(
         host.map_or(service::endpoint(port), |ip| (ip, port).into()),
-        &[],
     )?)?;
     log(&format!("listening on port {port}"));
     let sample = Arc::new(sample);

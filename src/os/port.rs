@@ -136,16 +136,12 @@ fn bind(address: SocketAddr, shares_port: bool) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// Returns a non-blocking socket that listens on `address`. `earlier` are sockets that are about to
-/// be closed. One of them is used if it has the address, and is no obstacle if it has only the port.
-pub fn listen(address: SocketAddr, earlier: &[&TcpListener]) -> io::Result<TcpListener> {
-    let is_at =
-        |it: &TcpListener, test: &dyn Fn(SocketAddr) -> bool| it.local_addr().is_ok_and(test);
-    if let Some(same) = earlier.iter().find(|it| is_at(it, &|at| at == address)) {
-        return same.try_clone();
-    }
-    let rivals: Vec<_> =
-        earlier.iter().filter(|it| is_at(it, &|at| at.port() == address.port())).collect();
+/// Returns a non-blocking socket that listens on `address`.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    listen_beside(address, &[])
+}
+
+fn listen_beside(address: SocketAddr, rivals: &[&TcpListener]) -> io::Result<TcpListener> {
     rivals.iter().try_for_each(|rival| sockopt::set_socket_reuseport(rival, true))?;
     let socket = bind(address, !rivals.is_empty())?;
     // Accepted connections inherit keepalive, which detects a client that vanishes during a stream
@@ -154,6 +150,31 @@ pub fn listen(address: SocketAddr, earlier: &[&TcpListener]) -> io::Result<TcpLi
     rustix::net::listen(&socket, BACKLOG)?;
     sockopt::set_socket_reuseport(&socket, false)?;
     Ok(socket.into())
+}
+
+/// Returns the sockets to accept on for `address`, given the `earlier` ones that are about to be
+/// closed. One that has the same port is no obstacle. If `address` includes its address, it is among
+/// the result: the kernel goes on preferring it, so closing it would reset connections.
+pub fn listen_after(address: SocketAddr, earlier: &[&TcpListener]) -> io::Result<Vec<TcpListener>> {
+    let earlier = earlier.iter().filter_map(|&it| Some((it.local_addr().ok()?, it)));
+    let (addresses, rivals): (Vec<_>, Vec<_>) =
+        earlier.filter(|(at, _)| at.port() == address.port()).unzip();
+    let own = match addresses.iter().position(|&at| at == address) {
+        Some(same) => rivals[same].try_clone()?,
+        None => listen_beside(address, &rivals)?,
+    };
+    let is_dual = sockopt::ipv6_v6only(&own) == Ok(false);
+    let is_kept = |at: SocketAddr| at != address && includes(address.ip(), is_dual, at.ip());
+    let kept = addresses.into_iter().zip(rivals).filter(|&(at, _)| is_kept(at));
+    kept.map(|(_, it)| it.try_clone()).chain([Ok(own)]).collect()
+}
+
+/// Returns whether a socket on `ip` accepts all that one on `other` does. An IPv6 socket `is_dual` if
+/// it accepts IPv4 too.
+fn includes(ip: IpAddr, is_dual: bool, other: IpAddr) -> bool {
+    let (ip, other) = (ip.to_canonical(), other.to_canonical());
+    ip == other
+        || ip.is_unspecified() && (ip.is_ipv4() == other.is_ipv4() || ip.is_ipv6() && is_dual)
 }
 
 fn open_process(pid: i32) -> io::Result<OwnedFd> {
@@ -177,4 +198,26 @@ pub fn listeners_of(pid: i32) -> io::Result<Vec<TcpListener>> {
     .filter_map(|fd| fd.file_name().to_str()?.parse().ok())
     .map(|fd| Ok(pidfd_getfd(&process, fd, PidfdGetfdFlags::empty())?.into()))
     .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_includes_itself_and_a_wildcard_includes_its_family() {
+        for (ip, is_dual, other, expected) in [
+            ("::ffff:127.0.0.1", true, "127.0.0.1", true),
+            ("127.0.0.2", false, "127.0.0.1", false),
+            ("127.0.0.1", false, "0.0.0.0", false),
+            ("0.0.0.0", false, "127.0.0.1", true),
+            ("0.0.0.0", false, "::", false),
+            ("::", false, "::1", true),
+            ("::", true, "0.0.0.0", true),
+            ("::", false, "0.0.0.0", false),
+        ] {
+            let found = includes(ip.parse().unwrap(), is_dual, other.parse().unwrap());
+            assert_eq!(found, expected, "{ip} and {other}");
+        }
+    }
 }

@@ -26,8 +26,8 @@ pub enum Role {
 }
 
 struct Listener {
-    /// A copy of the one that the task accepts on.
-    socket: TcpListener,
+    /// Copies of those that the tasks accept on.
+    sockets: Vec<TcpListener>,
     is_for_route: bool,
     _stops_accepting: DropGuard,
 }
@@ -41,23 +41,23 @@ pub struct Listeners {
 
 impl Listeners {
     pub fn sockets(&self) -> impl Iterator<Item = &TcpListener> {
-        self.open.values().map(|listener| &listener.socket)
+        self.open.values().flat_map(|listener| &listener.sockets)
     }
 
     pub fn accept_on(
         &mut self,
         proxy: &Arc<Proxy>,
-        socket: TcpListener,
-        role: Role,
+        address: SocketAddr,
+        sockets: Vec<TcpListener>,
+        role: &Role,
     ) -> io::Result<()> {
-        let (address, closed) = (socket.local_addr()?, CancellationToken::new());
-        let (own, is_for_route) =
-            (tokio::net::TcpListener::from_std(socket.try_clone()?)?, matches!(role, Role::Tcp));
-        proxy.open.spawn(accept(proxy.clone(), (own, address), role, closed.clone()));
-        self.open.insert(
-            address,
-            Listener { socket, is_for_route, _stops_accepting: closed.drop_guard() },
-        );
+        let closed = CancellationToken::new();
+        let (is_for_route, stops) = (matches!(role, Role::Tcp), closed.clone().drop_guard());
+        for socket in &sockets {
+            let own = tokio::net::TcpListener::from_std(socket.try_clone()?)?;
+            proxy.open.spawn(accept(proxy.clone(), (own, address), role.clone(), closed.clone()));
+        }
+        self.open.insert(address, Listener { sockets, is_for_route, _stops_accepting: stops });
         Ok(())
     }
 
@@ -72,9 +72,11 @@ impl Listeners {
             }
             let leaving =
                 self.open.iter().filter(|(at, it)| it.is_for_route && !wanted.contains(at));
-            let leaving: Vec<_> = leaving.map(|(_, it)| &it.socket).chain(inherited).collect();
-            let opened = port::listen(address, &leaving);
-            if let Err(error) = opened.and_then(|socket| self.accept_on(proxy, socket, Role::Tcp)) {
+            let leaving: Vec<_> =
+                leaving.flat_map(|(_, it)| &it.sockets).chain(inherited).collect();
+            let opened = port::listen_after(address, &leaving);
+            if let Err(error) = opened.and_then(|it| self.accept_on(proxy, address, it, &Role::Tcp))
+            {
                 let why = earlier
                     .get(&address)
                     .cloned()

@@ -231,12 +231,13 @@ async fn open_ports(
     let (proxy, Inheritance { sockets, state }) =
         (control.proxy.clone(), control.predecessors.inherit().await);
     let listen = |address| {
-        let listener = port::listen(address, &sockets.iter().collect::<Vec<_>>());
-        listener.map_err(|error| io::Error::other(port::refusal(address, &error)))
+        let opened = port::listen_after(address, &sockets.iter().collect::<Vec<_>>());
+        opened.map_err(|error| io::Error::other(port::refusal(address, &error)))
     };
-    let mut ports = vec![(listen(options.listen)?, Role::Http)];
+    let mut ports = vec![(options.listen, listen(options.listen)?, Role::Http)];
     if let Some(address) = options.tls_listen {
-        ports.push((listen(address)?, Role::Https(tls::config(proxy.certificates.clone())?)));
+        let role = Role::Https(tls::config(proxy.certificates.clone())?);
+        ports.push((address, listen(address)?, role));
     }
     match state {
         Some(state) => {
@@ -249,9 +250,11 @@ async fn open_ports(
         None if sockets.is_empty() => {}
         None => drop(timeout(ROUTES_WITHIN, control.serve(socket)).await),
     }
-    for (listener, role) in ports {
-        control.listeners.accept_on(&proxy, listener, role)?;
+    for (address, opened, role) in ports {
+        control.listeners.accept_on(&proxy, address, opened, &role)?;
     }
+    // The old process can only close a socket of which no copy is left here.
+    drop(sockets);
     control.retire_predecessors().await;
     Ok(())
 }

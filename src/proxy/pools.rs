@@ -35,7 +35,8 @@ struct Table {
     /// By host (empty for any host), then by normalised path.
     routes: BTreeMap<String, BTreeMap<String, Names>>,
     ports: BTreeMap<SocketAddr, Names>,
-    /// The new address of each TCP route that has moved, by its old one.
+    /// The new address of each TCP route that has moved, by its old one. Connections that were
+    /// accepted there still reach the route.
     moved: BTreeMap<SocketAddr, SocketAddr>,
 }
 
@@ -108,11 +109,11 @@ impl Pools {
         self.0.read().ports.keys().copied().collect()
     }
 
-    /// Returns the addresses that routes have left for one that is `refused`, and forgets all others.
+    /// Returns the addresses that routes have left for one that is `refused`.
     pub fn ports_left_for(&self, refused: impl Fn(&SocketAddr) -> bool) -> BTreeSet<SocketAddr> {
-        let mut table = self.0.write();
-        table.moved.retain(|_, new| refused(new));
-        table.moved.keys().copied().collect()
+        let Table { moved, ports, .. } = &mut *self.0.write();
+        moved.retain(|_, new| ports.contains_key(new));
+        moved.iter().filter(|(_, new)| refused(new)).map(|(&old, _)| old).collect()
     }
 
     pub fn rules(&self) -> Vec<Arc<Rule>> {

@@ -75,6 +75,7 @@ fn hosts_redirects_and_headers_take_variables_and_need_no_service() {
     let terminal = Terminal::open(&project, &[], &[]);
     terminal.resize(60, 200);
     terminal.shows(&["edge", "old", "► redirect to /new"]);
+    drop(terminal);
     project.run("destroy --yes").exits(0);
     project.wait_until_nothing_runs();
 }

@@ -36,6 +36,7 @@ fn an_instance_stops_only_after_its_last_connection() {
     restart.finish().exits(0);
     assert!(!processes::is_alive(old));
     project.run("scale web 3").exits(0);
+    project.run(&format!("set shop listen=[::ffff:127.0.0.1]:{port}")).exits(0);
     project.run("restart edge").exits(0);
     load.assert_none_failed();
     assert_eq!(instances_reached(port), 3);

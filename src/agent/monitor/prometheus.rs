@@ -62,7 +62,7 @@ impl Monitor {
             return Ok(false);
         }
         if let (None, Some(listen)) = (&exporter, listen) {
-            let listener = TcpListener::from_std(os::port::listen(listen, &[])?)?;
+            let listener = TcpListener::from_std(os::port::listen(listen)?)?;
             let task = AbortOnDropHandle::new(tokio::spawn(serve(self.clone(), listener)));
             *exporter = Some(Exporter { listen, revision, _task: task });
         }
