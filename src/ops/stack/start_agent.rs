@@ -154,6 +154,7 @@ impl AgentLauncher {
             return Err(format!("the agent keeps failing; see {}", folder.agent_log().display()));
         }
         let mut program = Program::trueup(&["agent", "--until-idle", "-C", "."]);
+        program.may_use_low_ports = true;
         program.argv.extend(in_place.then(|| "--take-over".to_owned()));
         program.env.extend(variables);
         let for_age = [user::CONFIG_VARIABLE, encrypted::KEY_VARIABLE];
