@@ -139,7 +139,7 @@ fn a_built_in_balancer_is_restarted_and_the_stacks_key_is_shown() {
     let (mut console, before) = (open(&project), project.balancers()[0]);
     console.shows(&["▸ balancer.edge"]);
     console.press("R");
-    console.shows(&["balancer.edge will close its connections"]);
+    console.shows(&["balancer.edge will be replaced by a new process"]);
     console.press("y");
     console.shows(&["✓ restart balancer.edge"]);
     let after = project.balancers()[0];
