@@ -1,7 +1,7 @@
 //! Serves the control socket, which only the state folder's owner can access, and keeps the
 //! listeners and certificates in step with the routes.
 
-use std::{io, net::TcpListener, path::PathBuf, sync::Arc, time::Duration};
+use std::{io, net::TcpListener, sync::Arc, time::Duration};
 
 use serde::de::IgnoredAny;
 use tokio::{
@@ -33,8 +33,6 @@ pub struct Control {
     pub proxy: Arc<Proxy>,
     pub listeners: Listeners,
     pub predecessors: Predecessors,
-    /// The balancer's link, and this process's own socket.
-    pub link: Option<(PathBuf, PathBuf)>,
 }
 
 impl Control {
@@ -47,9 +45,6 @@ impl Control {
                 () = sleep_until(due) => {
                     self.proxy.idle.close_expired();
                     self.proxy.http2.close_expired();
-                    if let Some((link, own)) = self.link.as_ref().filter(|_| !self.proxy.stop.is_cancelled()) {
-                        let _ = timeout(CHECK_EVERY.1, takeover::reclaim(link, own)).await;
-                    }
                     due = Instant::now() + if self.refresh(&[]) { CHECK_EVERY.1 } else { CHECK_EVERY.0 };
                 }
                 // Requests are handled one at a time in arrival order, so that an abandoned one

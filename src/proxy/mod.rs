@@ -205,8 +205,8 @@ pub async fn run(options: Options, stop: &CancellationToken) -> io::Result<()> {
         predecessors =
             if options.take_over { Predecessors::find(link, &own) } else { predecessors };
     }
-    let (listeners, link) = (Listeners::default(), link.map(|link| (link, own.clone())));
-    let mut control = Control { proxy: proxy.clone(), listeners, predecessors, link };
+    let mut control =
+        Control { proxy: proxy.clone(), listeners: Listeners::default(), predecessors };
     stop.run_until_cancelled(open_ports(&mut control, &options, &socket)).await.transpose()?;
     stop.run_until_cancelled(control.serve(&socket)).await;
 

@@ -1,7 +1,7 @@
 //! Replaces a running balancer without refusing a connection.
 //!
 //! 1. The new process listens on a control socket of its own, and points the balancer's link to it.
-//!    From then on, the agent's requests wait there.
+//!    From then on, the agent's requests wait there. If it exits, they go to the old one again.
 //! 2. The old process hands over its listening sockets and its pools, and both accept connections.
 //! 3. The old process is told to retire. It stops accepting, and finishes the requests that it has.
 //!
@@ -27,7 +27,10 @@ use tokio::{
 
 use super::tls::Pem;
 use crate::{
-    drivers::balancer::{Pool, PoolChange, builtin::ControlRequest},
+    drivers::balancer::{
+        Pool, PoolChange,
+        builtin::{ControlRequest, sockets_beside},
+    },
     model::Endpoints,
     os::{self, files},
     runtime::process::control_socket,
@@ -59,14 +62,6 @@ pub fn point(link: &Path, own: &Path) -> io::Result<()> {
     fs::rename(staged, link)
 }
 
-/// Points `link` back to `own` if the process that took it has gone without taking over.
-pub async fn reclaim(link: &Path, own: &Path) {
-    let is_own = fs::read_link(link).is_ok_and(|target| own.ends_with(target));
-    if !is_own && os::socket::connect(link).await.is_err() {
-        let _ = point(link, own);
-    }
-}
-
 /// The earlier processes of this balancer that may still be running.
 #[derive(Default)]
 pub struct Predecessors {
@@ -76,17 +71,9 @@ pub struct Predecessors {
 }
 
 impl Predecessors {
-    /// Finds the other sockets beside `link` that have its stem.
     pub fn find(link: &Path, own: &Path) -> Self {
-        let beside = link.parent().and_then(|folder| fs::read_dir(folder).ok());
-        let paths = beside.into_iter().flatten().flatten().map(|entry| entry.path());
-        let is_sibling = |path: &PathBuf| {
-            path.extension() == own.extension() && path.file_prefix() == link.file_prefix()
-        };
-        Self {
-            sockets: paths.filter(|path| is_sibling(path) && path != own).collect(),
-            ..Self::default()
-        }
+        let sockets = sockets_beside(link).into_iter().filter(|path| path != own).collect();
+        Self { sockets, ..Self::default() }
     }
 
     /// Asks each in turn for what it serves. One that has retired has no sockets left, and one that

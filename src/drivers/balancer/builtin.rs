@@ -4,8 +4,9 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fs,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -21,7 +22,10 @@ use crate::{
     logs,
     model::{Endpoints, Entry, Fields, Hash, fields, traffic::PoolTraffic},
     os::{Folder, launch::Program},
-    runtime::process::{Check, Launch, Probe, control_socket},
+    runtime::process::{
+        Check, Launch, Probe,
+        control_socket::{self, NOT_RUNNING},
+    },
 };
 
 /// How long a stopping balancer continues to serve in-flight requests.
@@ -162,21 +166,42 @@ pub fn launch(folder: &Folder, entry: &Entry) -> Option<Launch> {
     })
 }
 
-/// The paths at which the balancer may be, in the order in which they are tried.
-pub struct Builtin([PathBuf; 2]);
+/// Returns the control sockets of all of a balancer's processes, which are beside its `link`.
+pub fn sockets_beside(link: &Path) -> Vec<PathBuf> {
+    let beside = link.parent().and_then(|folder| fs::read_dir(folder).ok());
+    let paths = beside.into_iter().flatten().flatten().map(|entry| entry.path());
+    let is_socket = |path: &PathBuf| path.extension().is_some_and(|it| it == SOCKET);
+    paths.filter(|path| is_socket(path) && path.file_prefix() == link.file_prefix()).collect()
+}
+
+pub struct Builtin {
+    link: PathBuf,
+}
 
 impl Builtin {
     pub fn new(folder: &Folder, name: &str) -> Self {
-        Self([LINK, SOCKET].map(|ending| folder.root().join(socket(folder, name, ending))))
+        Self { link: folder.root().join(socket(folder, name, LINK)) }
     }
 
+    /// Asks the newest process. If that has gone without taking over, asks the one that still serves.
     async fn send<T: DeserializeOwned>(&self, order: &ControlRequest) -> Result<T> {
-        for path in &self.0 {
-            if let Some(reply) = control_socket::request(path, order).await? {
-                return Ok(reply);
+        let mut failure = match control_socket::request(&self.link, order).await {
+            Ok(Some(reply)) => return Ok(reply),
+            outcome => outcome.err(),
+        };
+        for socket in sockets_beside(&self.link) {
+            // A process that has retired fails the check, but may still have requests open.
+            match control_socket::check(&socket).await {
+                Ok(_) => {
+                    if let Some(reply) = control_socket::request(&socket, order).await? {
+                        return Ok(reply);
+                    }
+                }
+                Err(why) if why == NOT_RUNNING => {}
+                Err(why) => failure = Some(why),
             }
         }
-        Err(BalancerError::Absent(control_socket::NOT_RUNNING.to_owned()))
+        Err(failure.map_or_else(|| BalancerError::Absent(NOT_RUNNING.to_owned()), Into::into))
     }
 }
 
@@ -240,5 +265,49 @@ impl BalancerDriver for Builtin {
             }),
             Err(absent) => Err(absent),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+    use crate::os;
+
+    /// Stands in for a process that gives `reply` to everything.
+    fn process(socket: &Path, reply: &'static str) {
+        let listener = os::socket::listen(socket).unwrap();
+        tokio::spawn(async move {
+            while let Ok((mut stream, _)) = listener.accept().await {
+                stream.read_to_end(&mut Vec::new()).await.unwrap();
+                stream.write_all(reply.as_bytes()).await.unwrap();
+            }
+        });
+    }
+
+    #[tokio::test]
+    async fn a_balancer_is_absent_only_if_none_of_its_processes_is_left() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name| folder.path().join(name);
+        let driver = Builtin { link: at("edge.current") };
+        symlink("edge.3.sock", &driver.link).unwrap();
+        process(&at("other.1.sock"), "{}");
+        assert!(matches!(driver.ping().await, Err(BalancerError::Absent(_))));
+
+        // One that has retired closes the connection of a health check.
+        process(&at("edge.1.sock"), "");
+        assert!(matches!(driver.ping().await, Err(BalancerError::Failed(_))));
+
+        let pool = serde_json::to_string(&Pool::default()).unwrap();
+        process(&at("edge.2.sock"), pool.leak());
+        driver.ping().await.unwrap();
+
+        // The newest exits with the request in its queue.
+        let newest = os::socket::listen(&at("edge.3.sock")).unwrap();
+        let exit = async move { drop(newest.accept().await) };
+        tokio::join!(driver.ping(), exit).0.unwrap();
     }
 }
