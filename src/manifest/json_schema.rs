@@ -104,6 +104,7 @@ fn shape_schema(shape: &Shape) -> Value {
         Shape::ChoiceOrTable(choices, inner) => {
             json!({ "anyOf": [{ "enum": choices }, table(inner)] })
         }
+        Shape::TextOrTable(inner) => json!({ "anyOf": [{ "type": "string" }, table(inner)] }),
         Shape::Custom(BaseType::Texts, _) => {
             json!({ "type": ["string", "array"], "items": { "type": "string" } })
         }

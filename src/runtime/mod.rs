@@ -5,6 +5,7 @@
 
 pub mod cluster;
 pub mod command;
+pub mod container_spec;
 pub mod limits;
 pub mod process;
 pub mod spec;

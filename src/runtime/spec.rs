@@ -4,7 +4,12 @@ use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{command::CommandLine, limits::LimitFields, process::EnvPaths};
+use super::{
+    command::CommandLine,
+    container_spec::{Container, RESOLVED_IMAGE},
+    limits::LimitFields,
+    process::EnvPaths,
+};
 use crate::model::{Span, quoting::Syntax, rollout::Canary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,7 +24,9 @@ pub enum Port {
 /// The part of a spec that cannot change in a running process. Changing it rolls the instances.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fingerprinted {
-    pub command: CommandLine,
+    /// `None` for a container that runs its image's command.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<CommandLine>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dir: Option<PathBuf>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -38,6 +45,8 @@ pub struct Fingerprinted {
     pub pre_start: Option<CommandLine>,
     #[serde(flatten)]
     pub limits: LimitFields,
+    #[serde(flatten)]
+    pub container: Container,
     /// The host's IP address, filled in by that host's agent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<IpAddr>,
@@ -180,6 +189,13 @@ pub const LAUNCH_FIELDS: &[&str] = &[
     "memory",
     "cpu",
     "open_files",
+    RESOLVED_IMAGE,
+    "entrypoint",
+    "container_port",
+    "volumes",
+    "publish",
+    "aliases",
+    "container",
     RESTARTS,
 ];
 

@@ -118,9 +118,10 @@ impl Checker {
             (Shape::Duration | Shape::Delay, _) => {
                 Err(wrong("a duration with its unit, like \"10s\""))
             }
-            (Shape::Table(schema) | Shape::ChoiceOrTable(_, schema), Value::Object(given)) => {
-                Ok(self.table(schema, &given.into()).into())
-            }
+            (
+                Shape::Table(schema) | Shape::ChoiceOrTable(_, schema) | Shape::TextOrTable(schema),
+                Value::Object(given),
+            ) => Ok(self.table(schema, &given.into()).into()),
             (Shape::Choice(choices) | Shape::ChoiceOrTable(choices, _), Value::String(text))
                 if choices.contains(text) =>
             {
@@ -158,7 +159,7 @@ impl Checker {
             (Shape::Paths, Value::Array(paths)) if !paths.is_empty() => {
                 Ok(self.list(&non_empty(), paths))
             }
-            (Shape::Command, Value::String(_)) | (Shape::Paths, _) => {
+            (Shape::Command, Value::String(_)) | (Shape::Paths | Shape::TextOrTable(_), _) => {
                 self.value(&non_empty(), value)
             }
             (Shape::Command, _) => Err(wrong("a shell command or a list of arguments")),

@@ -68,7 +68,10 @@ impl Schema {
         match (&self.field(first)?.shape, rest) {
             (shape, []) => Some(shape),
             (Shape::Map(_, shape), [_]) => Some(shape),
-            (Shape::Table(inner) | Shape::ChoiceOrTable(_, inner), _) => inner.shape_at(rest),
+            (
+                Shape::Table(inner) | Shape::ChoiceOrTable(_, inner) | Shape::TextOrTable(inner),
+                _,
+            ) => inner.shape_at(rest),
             _ => None,
         }
     }
@@ -105,6 +108,8 @@ pub enum Shape {
     Table(Schema),
     /// One of these words, or a table.
     ChoiceOrTable(Vec<String>, Schema),
+    /// A table, or text that stands for its first field.
+    TextOrTable(Schema),
     /// A shell command, or a list of arguments to run directly.
     Command,
     /// A path, or a list of them.
@@ -128,7 +133,7 @@ impl Shape {
     /// Whether a value may keep its references until a step resolves them.
     pub fn takes_references(&self) -> bool {
         match self {
-            Self::Text(_) | Self::Command | Self::Paths | Self::Json => true,
+            Self::Text(_) | Self::TextOrTable(_) | Self::Command | Self::Paths | Self::Json => true,
             Self::List(inner) | Self::Map(_, inner) => inner.takes_references(),
             _ => false,
         }

@@ -149,6 +149,7 @@ pub fn launch(folder: &Folder, entry: &Entry) -> Option<Launch> {
         takes_over,
         pre_start: None,
         reload: None,
+        container: None,
         listen: Some(listen),
         probe: Some(Probe {
             check: Check::Socket(socket),

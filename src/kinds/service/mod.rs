@@ -30,6 +30,7 @@ use crate::{
     os::Folder,
     runtime::{
         cluster::{Connections, object_name},
+        container_spec::{Published, is_container},
         process,
         spec::{ENV_FILE_DIGEST, LAUNCH_FIELDS, RELOADS, RESTARTS, syntax},
     },
@@ -214,12 +215,13 @@ impl Kind for Service {
     }
 
     fn validate(&self, spec: &Fields) -> Vec<Problem> {
-        let (mut problems, mut inputs) = (spec::placement_rules(spec), self.inputs(spec));
-        inputs.or_insert("command", String::new().into());
+        let (mut problems, inputs) = (spec::placement_rules(spec), self.inputs(spec));
         problems.extend(autoscale::rules(spec));
         let counts = (count(spec), autoscale::reach(spec));
         match fields::parse::<Version>(&inputs) {
-            Ok(parsed) => problems.extend(spec::rules(&parsed, counts, &bounds(spec))),
+            Ok(parsed) => {
+                problems.extend(spec::rules((&parsed, is_container(spec)), counts, &bounds(spec)))
+            }
             Err(message) => problems.push(Problem { path: Vec::new(), message }),
         }
         problems
@@ -285,11 +287,17 @@ impl Kind for Service {
     }
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
-        fixed_ports(spec).map(|port| ("port".to_owned(), endpoint(port).to_string())).collect()
+        let claim =
+            |(field, at): (&str, SocketAddr)| (field.to_owned(), endpoint(at.port()).to_string());
+        self.listens(spec, None).into_iter().map(claim).collect()
     }
 
     fn listens(&self, spec: &Fields, host: Option<IpAddr>) -> Vec<(&'static str, SocketAddr)> {
         let ip = host.unwrap_or(Ipv4Addr::LOCALHOST.into());
-        fixed_ports(spec).map(|port| ("port", (ip, port).into())).collect()
+        let listed = spec["publish"].as_array().into_iter().flatten();
+        let published = listed.filter_map(|it| it.as_str()?.parse::<Published>().ok());
+        let published = published.filter(|it| !it.is_udp);
+        let published = published.map(|it| ("publish", (it.ip.unwrap_or(ip), it.port).into()));
+        fixed_ports(spec).map(|port| ("port", (ip, port).into())).chain(published).collect()
     }
 }

@@ -13,6 +13,7 @@ use crate::{
     },
     runtime::{
         command::{env_field, env_file_field},
+        container_spec::{is_container, schema as container},
         limits::{self, bytes},
         process::{RELOAD_SIGNALS, SIGNALS},
     },
@@ -185,7 +186,6 @@ pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
         ),
         autoscale::field(),
         on_any(),
-        optional("image", "Clusters only: the container image.", non_empty()),
         optional(
             "attach",
             "Clusters only: an existing job or Deployment. trueup manages only its instance count.",
@@ -197,7 +197,8 @@ pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
             Shape::custom(BaseType::Text, name),
         ),
     ];
-    kind::schema(own.into_iter().chain(limits::schema_fields()))
+    let container = container::fields().into_iter().chain(container::service_fields());
+    kind::schema(own.into_iter().chain(limits::schema_fields()).chain(container))
 });
 
 fn name(value: &Value) -> Result<Value, String> {
@@ -247,13 +248,12 @@ pub fn placement_rules(spec: &Fields) -> Vec<Problem> {
     let on_machine = !in_cluster || places.iter().any(Place::is_host);
     let for_cluster = "requires a cluster, like on = [\"cluster.NAME\"]";
     let mut problems = Problem::from_rules([
-        (on_machine && !has("command"), "command", "is required"),
+        (on_machine && !has("command") && !is_container(spec), "command", "is required"),
         (
             !on_machine && !["command", "image", "attach"].into_iter().any(has),
             "command",
             "is required unless `image` or `attach` is set",
         ),
-        (!in_cluster && has("image"), "image", for_cluster),
         (!in_cluster && has("attach"), "attach", for_cluster),
         (
             has("group") && !has("attach"),
@@ -266,6 +266,7 @@ pub fn placement_rules(spec: &Fields) -> Vec<Problem> {
             "cannot have `canary` or `revert` in a cluster, which does its own rollouts",
         ),
     ]);
+    problems.extend(container::rules(spec));
     let launch = ["command", "image", "dir", "user", "env", "env_file", "restart_on", "health"];
     let unused =
         launch.into_iter().filter(|&it| has("attach") && has(it) && (!on_machine || it == "image"));
@@ -282,7 +283,7 @@ pub fn placement_rules(spec: &Fields) -> Vec<Problem> {
 
 /// `reach` is the highest count that the service may get without an operator.
 pub fn rules(
-    version: &Version,
+    (version, is_container): (&Version, bool),
     (count, reach): (u32, u32),
     bounds: &RangeInclusive<u32>,
 ) -> Vec<Problem> {
@@ -290,7 +291,14 @@ pub fn rules(
     let (least, most) = (*bounds.start(), *bounds.end());
     let first_port = version.fixed_port(0).map_or(0, u32::from);
     let on_port = usize::from(health.http.is_some()) + usize::from(health.tcp == Some(true));
+    let canary_conflict = version.canary_conflict();
     Problem::from_rules([
+        (
+            !fixed.container.publish.is_empty() && reach > 1,
+            "publish",
+            "allows only one instance, because two cannot have the same port; use `port` and a route",
+        ),
+        (canary_conflict.is_some(), "rollout", canary_conflict.as_deref().unwrap_or_default()),
         (least > most, "min_instances", &format!("is above max_instances, {most}")),
         (
             least <= most && count < least,
@@ -324,7 +332,7 @@ pub fn rules(
             "has a `port`, which only `http` and `tcp` use",
         ),
         (
-            on_port > 0 && fixed.port.is_none() && health.port.is_none(),
+            on_port > 0 && !version.has_port() && health.port.is_none(),
             "health",
             "checks a port, but the service has none; add `port = \"auto\"`",
         ),
@@ -342,13 +350,20 @@ pub fn rules(
             "has a `canary`, which runs beside the old instance and so cannot have its fixed port; use `port = \"auto\"`",
         ),
         (
-            rollout.canary().is_some() && version.stops_first(),
+            rollout.canary().is_some()
+                && (rollout.stop_first
+                    || !fixed.container.publish.is_empty()
+                    || (health.port.is_some() && !is_container)),
             "rollout",
-            "has a `canary`, which runs beside the old instance; remove `stop_first` and `health.port`",
+            "has a `canary`, which runs beside the old instance; remove `stop_first`, `health.port` and `publish`",
         ),
-        (fixed.env.contains_key("INSTANCE"), "env", "cannot set INSTANCE, which trueup sets"),
         (
-            fixed.env.contains_key("PORT") && fixed.port.is_some(),
+            fixed.env.contains_key("INSTANCE") && !is_container,
+            "env",
+            "cannot set INSTANCE, which trueup sets",
+        ),
+        (
+            fixed.env.contains_key("PORT") && fixed.port.is_some() && !is_container,
             "env",
             "cannot set PORT, which comes from `port`",
         ),

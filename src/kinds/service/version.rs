@@ -15,6 +15,8 @@ use crate::{
     model::{Hash, Record, Span, fields, rollout::VersionId},
     os::{Folder, account::Account, launch::Program},
     runtime::{
+        command::CommandLine,
+        container_spec::{Container, ImageCheck, MountSource, ResolvedImage},
         limits::bytes,
         process::{Check, EnvFile, Launch, PreStart, Probe, Reload, STOP_SIGNAL, STOP_TIMEOUT},
         spec::{Fingerprinted, Health, Port, RESTARTS, Rollout},
@@ -165,9 +167,21 @@ impl Version {
     /// Checks for problems that would prevent every instance from starting, before any old one is
     /// stopped.
     pub fn preflight(&self, folder: &Folder) -> Result<(), String> {
-        self.fixed.user.iter().try_for_each(|user| Account::find(user).map(drop))?;
-        self.fixed.limits.parsed().check()?;
+        if self.image().is_none() {
+            self.fixed.user.iter().try_for_each(|user| Account::find(user).map(drop))?;
+            self.fixed.limits.parsed().check()?;
+        }
         self.env_file().iter().try_for_each(|file| file.content(folder).map(drop))
+    }
+
+    /// Returns the image, if the instances are containers.
+    pub fn image(&self) -> Option<&ResolvedImage> {
+        self.fixed.container.resolved_image.as_ref()
+    }
+
+    /// Returns the image's own health check, if the spec chooses none.
+    fn image_check(&self) -> Option<&ImageCheck> {
+        self.image()?.health.as_ref().filter(|_| self.health.is_same_check(&Health::default()))
     }
 
     fn env_file(&self) -> Option<EnvFile> {
@@ -203,10 +217,31 @@ impl Version {
         }
     }
 
-    /// Returns whether the old instance stops before the new one starts. A fixed `health.port`
-    /// forces this, or the old instance would answer the new one's check.
+    /// Returns whether the old instance stops before the new one starts. A process's fixed
+    /// `health.port` forces this, or the old instance would answer the new one's check.
     pub fn stops_first(&self) -> bool {
-        self.rollout.stop_first || self.health.port.is_some()
+        let is_on_machine =
+            self.image().is_none() || self.fixed.container.settings().network.is_some();
+        self.rollout.stop_first
+            || (self.health.port.is_some() && is_on_machine)
+            || !self.fixed.container.publish.is_empty()
+            || self.exclusive_mount().is_some()
+    }
+
+    /// Returns the path of a mount that a container must not have together with its successor. A
+    /// canary says that two versions can share a folder of the machine, but not a volume.
+    pub fn exclusive_mount(&self) -> Option<String> {
+        let has_canary = self.rollout.canary().is_some();
+        let mut mounts = self.fixed.container.exclusive_mounts();
+        Some(mounts.find(|it| !(has_canary && matches!(it.source, MountSource::Path(_))))?.target)
+    }
+
+    /// Returns why the version cannot have its canary because of a mount.
+    pub fn canary_conflict(&self) -> Option<String> {
+        let target = self.rollout.canary().and(self.exclusive_mount())?;
+        Some(format!(
+            "has a `canary`, which would write to {target} together with the old instance; if that is safe, give that volume the option `concurrent`"
+        ))
     }
 
     /// Returns the IP address at which the instances are reached.
@@ -220,10 +255,15 @@ impl Version {
         u16::try_from(u32::from(first) + index).ok()
     }
 
+    pub fn has_port(&self) -> bool {
+        self.fixed.port.is_some() || self.fixed.container.container_port.is_some()
+    }
+
     /// Returns whether instances have a health check beyond being alive.
     fn is_probed(&self) -> bool {
         self.health.command.is_some()
-            || ((self.fixed.port.is_some() || self.health.port.is_some())
+            || self.image_check().is_some()
+            || ((self.has_port() || self.health.port.is_some())
                 && (self.health.http.is_some() || self.health.tcp != Some(false)))
     }
 }
@@ -240,37 +280,68 @@ impl Instance {
         self.port.map(|port| (self.version.ip(), port).into())
     }
 
-    pub fn launch(&self, index: u32) -> Launch {
-        let Version { fixed, health, stop_signal, stop_timeout, log_limit, reloading, .. } =
-            &self.version;
-        let mut env = fixed.env.clone();
-        env.insert("INSTANCE".to_owned(), index.to_string());
-        env.extend(self.port.map(|port| ("PORT".to_owned(), port.to_string())));
-        if let Some(ip) = fixed.address {
-            env.entry("HOST".to_owned()).or_insert(ip.to_string());
+    /// Returns the port that the program listens on.
+    fn own_port(&self) -> Option<u16> {
+        self.version.fixed.container.container_port.or(self.port)
+    }
+
+    /// Returns the address to check. In a container, the unspecified address stands for a port that
+    /// is not published.
+    fn checked_endpoint(&self) -> Option<SocketAddr> {
+        let version = &self.version;
+        let port = version.health.port.or(self.own_port())?;
+        if version.image().is_none() || version.fixed.container.settings().network.is_some() {
+            return Some((version.ip(), port).into());
         }
-        let checked =
-            health.port.or(self.port).map(|port| SocketAddr::new(self.version.ip(), port));
-        let check = match (&health.command, &health.http, checked) {
-            (Some(command), ..) => Some(Check::Command(command.argv())),
-            (_, Some(path), Some(endpoint)) => Some(Check::Http(format!(
-                "http://{endpoint}/{}",
-                path.strip_prefix('/').unwrap_or(path)
-            ))),
-            (_, _, endpoint) => endpoint.filter(|_| self.version.is_probed()).map(Check::Tcp),
+        let published = self.endpoint().filter(|_| Some(port) == self.own_port());
+        published.or(Some((Ipv4Addr::UNSPECIFIED, port).into()))
+    }
+
+    fn probe(&self) -> Option<Probe> {
+        let (version, health) = (&self.version, &self.version.health);
+        let of_image = version.image_check();
+        let command = health.command.as_ref().map(CommandLine::argv);
+        let command = command.or(of_image.map(|it| it.command.clone()));
+        let check = match (command, &health.http, self.checked_endpoint()) {
+            (Some(argv), ..) => Check::Command(argv),
+            (_, Some(path), Some(endpoint)) => {
+                Check::Http(format!("http://{endpoint}/{}", path.strip_prefix('/').unwrap_or(path)))
+            }
+            (_, _, endpoint) => Check::Tcp(endpoint.filter(|_| version.is_probed())?),
         };
-        let probe = |check| Probe {
+        let usual = Health::default();
+        let choose = |own: Span, usual: Span, of_image: Option<Span>| {
+            of_image.filter(|_| own == usual).unwrap_or(own).0
+        };
+        Some(Probe {
             check,
             headers: health.headers.clone(),
-            interval: health.interval.0,
-            timeout: health.timeout.0,
+            interval: choose(health.interval, usual.interval, of_image.map(|it| it.interval)),
+            timeout: choose(health.timeout, usual.timeout, of_image.map(|it| it.timeout)),
             failures: health.failures,
-            grace: self.version.grace(),
+            grace: version.grace(),
             restart_after: health.restart.after(),
-        };
+        })
+    }
+
+    pub fn launch(&self, index: u32) -> Launch {
+        let Version { fixed, stop_signal, stop_timeout, log_limit, reloading, .. } = &self.version;
+        let image = self.version.image();
+        let mut env = fixed.env.clone();
+        env.entry("INSTANCE".to_owned()).or_insert(index.to_string());
+        if let Some(port) = self.own_port() {
+            env.entry("PORT".to_owned()).or_insert(port.to_string());
+        }
+        if let Some(ip) = fixed.address {
+            let has_own_network = image.is_some() && fixed.container.settings().network.is_none();
+            let ip = if has_own_network { Ipv4Addr::UNSPECIFIED.into() } else { ip };
+            env.entry("HOST".to_owned()).or_insert(ip.to_string());
+        }
+        let stop_signal = stop_signal.as_ref().or(image.and_then(|it| it.stop_signal.as_ref()));
         Launch {
+            container: image.map(|_| Container { ip: fixed.address, ..fixed.container.clone() }),
             program: Program {
-                argv: fixed.command.argv(),
+                argv: fixed.command.iter().flat_map(CommandLine::argv).collect(),
                 dir: fixed.dir.clone().unwrap_or_else(|| ".".into()),
                 env,
                 user: fixed.user.clone(),
@@ -290,8 +361,8 @@ impl Instance {
             listen: self.endpoint(),
             also_listens: None,
             takes_over: false,
-            probe: check.map(probe),
-            stop_signal: stop_signal.clone().unwrap_or_else(|| STOP_SIGNAL.to_owned()),
+            probe: self.probe(),
+            stop_signal: stop_signal.cloned().unwrap_or_else(|| STOP_SIGNAL.to_owned()),
             stop_timeout: stop_timeout.map_or(STOP_TIMEOUT, |span| span.0),
             env_file: self.version.env_file(),
             log_limit: log_limit.as_deref().and_then(bytes).unwrap_or(logs::LIMIT),

@@ -27,7 +27,7 @@ use crate::{
 
 #[derive(Deserialize)]
 struct Inputs {
-    command: CommandLine,
+    command: Option<CommandLine>,
     dir: Option<PathBuf>,
     user: Option<String>,
     #[serde(default)]
@@ -43,7 +43,8 @@ pub fn program(folder: &Folder, inputs: &Fields) -> Result<Program, String> {
     let Inputs { command, dir, user, env, env_file, env_file_digest, limits } =
         fields::parse(inputs)?;
     let (dir, limits) = (dir.unwrap_or_else(|| ".".into()), limits.parsed());
-    let mut program = Program { dir, env, user, limits, ..Program::new(command.argv()) };
+    let argv = command.iter().flat_map(CommandLine::argv).collect();
+    let mut program = Program { dir, env, user, limits, ..Program::new(argv) };
     if let Some(path) = env_file {
         add_variables(
             EnvFile { path, digest: env_file_digest }.content(folder)?.variables,

@@ -29,9 +29,10 @@ use crate::{
     os::{Folder, clock, run_command},
     runtime::{
         command::{env_field, env_file_field},
+        container_spec::{is_container, schema as container},
         limits,
     },
-    schema::{Field, Problem, Schema, Shape, non_empty, optional, required, word},
+    schema::{Field, Problem, Schema, Shape, non_empty, optional, word},
     store::{State, Stored},
 };
 
@@ -39,7 +40,7 @@ pub const KIND: &str = "task";
 
 static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
     let own = [
-        required(
+        optional(
             "command",
             "The command to run to completion: each time the task changes, or on its schedule.",
             Shape::Command,
@@ -60,7 +61,11 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
     ];
     // A new limit is no reason to run a migration again.
     let limits = limits::schema_fields().map(Field::access);
-    kind::schema(own.into_iter().chain(schedule::schema_fields()).chain(limits))
+    let container = container::fields().map(|field| match &*field.name {
+        "pull" => field.access(),
+        _ => field.payload(),
+    });
+    kind::schema(own.into_iter().chain(schedule::schema_fields()).chain(limits).chain(container))
 });
 
 /// The last successful run, stored as the entry's private state.
@@ -241,7 +246,9 @@ impl Kind for Task {
     }
 
     fn validate(&self, spec: &Fields) -> Vec<Problem> {
-        schedule::rules(spec)
+        let lacks_command = !spec.contains_key("command") && !is_container(spec);
+        let own = Problem::from_rules([(lacks_command, "command", "is required")]);
+        [own, schedule::rules(spec), container::rules(spec)].concat()
     }
 
     fn status(&self, state: &State, address: &Address) -> Option<KindStatus> {

@@ -115,7 +115,6 @@ fn check_one(stack: &Stack, state: &State, record: &Record) -> Result<Vec<String
     let mut inputs =
         resolve::predicted(provider, record, state, &resolve::Predictions::new()).inputs;
     inputs.remove("env_file");
-    inputs.or_insert("command", "".into());
     let mut program = task::program(&stack.folder, &inputs)?;
     if record.address.kind() == service::KIND && !record.places().iter().any(Place::is_cluster) {
         let given = [Some("INSTANCE"), record.spec.contains_key("port").then_some("PORT")];

@@ -19,7 +19,10 @@ pub use self::{
     probe::{Check, Probe, check_remote},
     runtime::ProcessRuntime,
 };
-use super::command::{self, SHELL};
+use super::{
+    command::{self, SHELL},
+    container_spec::Container,
+};
 use crate::{
     model::{EntryId, Fields, Hash, Observation, ProcessId, fields, quoting::Syntax, secret_ref},
     os::{
@@ -60,6 +63,10 @@ pub struct Launch {
     pub pre_start: Option<PreStart>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reload: Option<Reload>,
+    /// If set, the program's arguments, folder and user are the container's. No arguments and
+    /// a relative folder stand for the image's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<Container>,
 }
 
 /// A command that runs before each start, with the program's folder, variables and user.
