@@ -303,12 +303,14 @@ async fn serve(
 async fn stop_strays(runtimes: &Runtimes, state: &State) {
     let stop = async |(id, launch): (EntryId, Launch)| {
         let runtime = runtimes.of(&launch);
+        // A stop would wait for the runtime, and the agent's rounds with it.
+        let Ok(()) = runtime.ping().await else { return };
         let Ok(running) = runtime.adopt(&id, &launch, false).await else { return };
         if let Some(instance) = running {
             tracing::warn!("stopping pid {}: it has no entry in the state", instance.id().pid);
             instance.stop(&launch).await;
         }
-        runtime.remove(&id);
+        let _ = runtime.remove(&id, &launch).await;
     };
     join_all(runtimes.list().filter(|(id, _)| !state.entries.contains_key(id)).map(stop)).await;
 }

@@ -228,7 +228,11 @@ pub enum Command {
         expected: Expectation,
     },
     /// Delete every record and its resources; prompts first
-    Destroy,
+    Destroy {
+        /// Also remove the volumes that trueup has made for containers, with all their data
+        #[arg(long)]
+        volumes: bool,
+    },
     /// Read the resources and record any drift
     Refresh {
         #[command(flatten)]
@@ -314,6 +318,13 @@ pub enum Command {
     Man,
     /// Print a JSON Schema of the manifest, for editors
     Schema,
+    #[command(flatten)]
+    Internal(Internal),
+}
+
+// The processes that trueup starts for itself.
+#[derive(Subcommand)]
+pub enum Internal {
     #[command(hide = true)]
     Proxy(crate::proxy::Options),
     #[command(hide = true, subcommand)]
@@ -326,6 +337,10 @@ pub enum Command {
     TaskRunner,
     #[command(hide = true)]
     LogWriter,
+    #[command(hide = true)]
+    Container,
+    #[command(hide = true)]
+    Forwarder,
 }
 
 impl Command {

@@ -23,7 +23,7 @@ use std::{io::IsTerminal, process::ExitCode, time::Duration};
 use clap::{CommandFactory, FromArgMatches};
 
 use self::{
-    args::{Cli, Command},
+    args::{Cli, Command, Internal},
     exit::Exit,
     options::Options,
 };
@@ -37,6 +37,7 @@ use crate::{
     ops::{self, Edit, Error, Request, Result, Stack},
     os::{cgroup, signals},
     proxy,
+    runtime::container,
 };
 
 const THREAD_KEEP_ALIVE: Duration = Duration::from_secs(3);
@@ -120,23 +121,7 @@ async fn dispatch(
         Some(Command::Agent { host, until_idle, take_over }) => {
             return run_agent(options, host.as_ref(), AgentOptions { take_over, until_idle }).await;
         }
-        Some(Command::Proxy(asked)) => {
-            start_log();
-            return done(proxy::run(asked, &signals::stop_requests(false).map_err(failed)?).await);
-        }
-        Some(Command::Sample(sample)) => return done(demo::serve(sample).await),
-        Some(Command::LogWriter) => {
-            // Ignore stop signals. The writer exits when the last process writing to it does, so it
-            // also captures their last lines at shutdown.
-            let _ignored = signals::stop_requests(false).map_err(failed)?;
-            return done(crate::logs::copy::run());
-        }
-        Some(Command::TaskRunner) => {
-            let cancel = signals::stop_requests(false).map_err(failed)?;
-            return done(task::runner::main(&options.folder()?, &cancel).await);
-        }
-        Some(Command::ReleaseCgroup) => return done(cgroup::release()),
-        Some(Command::DemoCleanup) => return done(demo::keep().await),
+        Some(Command::Internal(command)) => return Box::pin(run_internal(command, options)).await,
         Some(Command::Apply { wanted, if_plan }) => {
             Request::Apply { intent: wanted.into(), reviewed: if_plan }
         }
@@ -165,13 +150,41 @@ async fn dispatch(
             guard: expected.into(),
         },
         Some(Command::Promote { name }) => Request::Promote { name },
-        Some(Command::Destroy) => Request::Destroy,
+        Some(Command::Destroy { volumes }) => Request::Destroy { volumes },
         Some(Command::Refresh { scope, check }) => Request::Refresh { names: scope.names, check },
         Some(Command::Reconcile { scope, check }) => {
             Request::Reconcile { names: scope.names, check }
         }
     };
     perform(&request, options).await
+}
+
+async fn run_internal(command: Internal, options: &Options) -> Result<Exit> {
+    let stop_requests = || signals::stop_requests(false).map_err(failed);
+    done(match command {
+        Internal::Proxy(asked) => {
+            start_log();
+            proxy::run(asked, &stop_requests()?).await
+        }
+        Internal::Sample(sample) => demo::serve(sample).await,
+        Internal::LogWriter => {
+            // Ignore stop signals. The writer exits when the last process writing to it does, so it
+            // also captures their last lines at shutdown.
+            let _ignored = stop_requests()?;
+            crate::logs::copy::run()
+        }
+        Internal::TaskRunner => {
+            let cancel = stop_requests()?;
+            task::runner::main(&options.folder()?, &cancel).await
+        }
+        Internal::Container => {
+            let stop = stop_requests()?;
+            std::process::exit(container::one_off::main(&options.folder()?, &stop).await)
+        }
+        Internal::Forwarder => container::forwarder::main(&options.folder()?).await,
+        Internal::ReleaseCgroup => cgroup::release(),
+        Internal::DemoCleanup => demo::keep().await,
+    })
 }
 
 async fn perform(request: &Request, options: &Options) -> Result<Exit> {

@@ -130,7 +130,7 @@ impl Terminal {
 
 fn is_printed(step: &StepReport) -> bool {
     match step.state {
-        StepState::Running => false,
+        StepState::Running => matches!(step.action, Action::Pull | Action::Build),
         // Every record waits for its dependencies, which is no news. A canary and a slow balancer are.
         StepState::Waiting => step.address.part().is_some() || step.waits_for_canary(),
         state => (step.action, state) != (Action::Read, StepState::Done),

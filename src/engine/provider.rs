@@ -31,6 +31,11 @@ pub trait Provider: Send + Sync {
         Syntax::Plain
     }
 
+    /// Returns another resource's output as a resource with this spec has to use it.
+    fn localise(&self, _spec: &Fields, output: serde_json::Value) -> serde_json::Value {
+        output
+    }
+
     /// Reads the resource without changing it.
     async fn read(&self, entry: &Entry, call: &Call) -> Observation;
 

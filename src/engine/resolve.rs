@@ -111,8 +111,11 @@ pub fn predicted(
                 record.vars.get(address.name()).map(|it| it.as_str().into()).ok_or_else(unapplied)
             }
             Reference::Output { address, path } => match predictions.get(address) {
-                Some(outputs) => return outputs.at(path),
-                None => output(state, address, path),
+                Some(outputs) => match outputs.at(path) {
+                    Planned::Known(value) => Ok(provider.localise(&record.spec, value)),
+                    unknown => return unknown,
+                },
+                None => output(state, address, path).map(|it| provider.localise(&record.spec, it)),
             },
         };
         let missing = |why| {

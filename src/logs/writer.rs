@@ -51,6 +51,13 @@ impl LogWriter {
         Ok((Streams::into_file(theirs)?, self.attach(&reader, log)?))
     }
 
+    /// Returns a pipe to `log` for this process to write to. A write fails if the writer has died.
+    pub fn pipe(&self, log: &Path) -> io::Result<OwnedFd> {
+        let (reader, ours) = io::pipe()?;
+        rustix::fs::fcntl_setfl(&reader, rustix::fs::OFlags::NONBLOCK)?;
+        self.attach(&OwnedFd::from(reader).into(), log).map(|_| ours.into())
+    }
+
     /// Takes over the output of a process whose log writer has died. Returns `None` if the process
     /// no longer has that pipe.
     pub fn take_over(

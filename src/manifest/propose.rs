@@ -11,6 +11,7 @@ use crate::{
         substitution, var,
     },
     model::{Address, Fields, Here, Record, Timestamp, fields},
+    runtime::container_spec::is_container,
     schema::Problem,
     secrets::Keys,
     store::{State, Stored},
@@ -123,12 +124,9 @@ impl Manifest {
                 if let Err(problem) = kinds.read_extra_inputs(&mut record, here, keys) {
                     missing.push(self.error(address, problem));
                 }
-                let is_same = |live: &Stored<Record>| {
-                    (&live.spec, &live.manifest, &live.secrets, &live.extra)
-                        == (&record.spec, &record.manifest, &record.secrets, &record.extra)
-                        && live.templates == record.templates
-                };
-                if !live.is_some_and(is_same) {
+                // A container's image is resolved afterwards, and may have changed.
+                if is_container(&record.spec) || !live.is_some_and(|it| it.has_content_of(&record))
+                {
                     record.sign(live.map(|live| &live.value), actor, now);
                     proposed.insert(address.clone(), Some(record));
                 }

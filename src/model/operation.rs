@@ -260,6 +260,9 @@ pub enum Action {
     Record,
     /// The create or update of a run-once kind.
     Run,
+    /// Gets a container's image, before the records are written.
+    Pull,
+    Build,
 }
 
 impl Action {
@@ -281,6 +284,8 @@ impl Action {
             Self::Resume => ("resume", "resuming", "resumed"),
             Self::Record => ("record", "recording", "recorded"),
             Self::Run => ("run", "running", "ran"),
+            Self::Pull => ("pull", "pulling", "pulled"),
+            Self::Build => ("build", "building", "built"),
         }
     }
 }

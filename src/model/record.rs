@@ -163,6 +163,12 @@ impl Record {
         self.vars.iter().filter_map(differs).collect()
     }
 
+    /// Whether an apply that gives `other` has nothing to write.
+    pub fn has_content_of(&self, other: &Self) -> bool {
+        (&self.spec, &self.manifest, &self.secrets, &self.extra, &self.templates)
+            == (&other.spec, &other.manifest, &other.secrets, &other.extra, &other.templates)
+    }
+
     pub fn is_applied_in(&self, entry: &Entry) -> bool {
         entry.applied == Some(self.stamp())
     }

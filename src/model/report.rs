@@ -7,7 +7,8 @@ use super::{
 };
 
 /// Identifies one process permanently, unlike a pid, which can be reused.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The default is no process.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessId {
     pub boot: String,
     pub pid: i32,
@@ -123,6 +124,9 @@ pub struct ProcessReport {
     /// The outcome of the last reload.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reload: Option<ReloadReport>,
+    /// The name of its container.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -155,6 +159,7 @@ impl ProcessReport {
             started: None,
             slow_crashes: None,
             reload: None,
+            container: None,
         }
     }
 }
@@ -162,7 +167,7 @@ impl ProcessReport {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ProcessState {
-    /// No agent that could report the state is reachable.
+    /// No agent that could report the state is reachable, or its container engine does not answer.
     Unknown,
     Starting,
     Healthy,

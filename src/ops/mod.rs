@@ -30,7 +30,7 @@ pub use self::{
         autoscalers::AutoscalerView,
         events::{changes, events, with_recorded},
         history::{Event, history, is_deploy},
-        instances::{InstanceView, environment, instances, ready},
+        instances::{InstanceView, instances, ready, shell},
         interruption::Interruption,
         logs::{LogQuery, logs},
         observer::{Gathered, Observer},

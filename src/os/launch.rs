@@ -94,6 +94,13 @@ impl Program {
         Ok(command)
     }
 
+    /// Like [`Self::beside`], for the program itself.
+    pub fn interactive(&self, folder: &Folder) -> Result<Command, String> {
+        let mut command = self.beside(folder, self.name().as_ref())?;
+        command.args(self.argv.iter().skip(1));
+        Ok(command)
+    }
+
     /// Returns the value that the program would inherit for a variable that is not in `env`.
     pub fn inherited(&self, name: &str) -> Option<String> {
         let account = self.user.as_ref().and_then(|user| Account::find(user).ok());

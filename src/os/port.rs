@@ -96,7 +96,8 @@ fn endpoint(text: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?))
 }
 
-fn sockets() -> Vec<Row> {
+/// Reads the tables of the network that a process is in. `process` is a pid, or `self`.
+fn sockets(process: &str) -> Vec<Row> {
     let row = |line: &str| {
         let fields: Vec<_> = line.split_whitespace().collect();
         Some(Row {
@@ -106,18 +107,25 @@ fn sockets() -> Vec<Row> {
             inode: fields.get(9)?.parse().ok()?,
         })
     };
-    let tables = ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/net/{name}")));
+    let tables =
+        ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/{process}/net/{name}")));
     tables.iter().flatten().flat_map(|table| table.lines()).filter_map(row).collect()
 }
 
 /// Returns the `servers` that are at either end of an established connection on this machine.
 pub fn connected(servers: &BTreeSet<SocketAddr>) -> BTreeSet<SocketAddr> {
-    let open = sockets().into_iter().filter(|row| row.state == ESTABLISHED);
+    let open = sockets("self").into_iter().filter(|row| row.state == ESTABLISHED);
     open.flat_map(|row| [row.local, row.remote]).filter(|end| servers.contains(end)).collect()
 }
 
+/// Returns the addresses with a listener in the network of a process, as for [`sockets`].
+pub fn listening(process: &str) -> BTreeSet<SocketAddr> {
+    sockets(process).into_iter().filter(|row| row.state == LISTENING).map(|row| row.local).collect()
+}
+
 fn holder(port: u16) -> Option<(i32, String)> {
-    let row = sockets().into_iter().find(|it| it.local.port() == port && it.state == LISTENING)?;
+    let row =
+        sockets("self").into_iter().find(|it| it.local.port() == port && it.state == LISTENING)?;
     let socket = format!("socket:[{}]", row.inode);
     let pid = process_scan::pids().find(|pid| {
         let mut open = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
@@ -189,7 +197,7 @@ pub fn may_copy_from(pid: i32) -> bool {
 /// Copies another process's listening TCP sockets.
 pub fn listeners_of(pid: i32) -> io::Result<Vec<TcpListener>> {
     let process = open_process(pid)?;
-    let listening = sockets().into_iter().filter(|row| row.state == LISTENING);
+    let listening = sockets("self").into_iter().filter(|row| row.state == LISTENING);
     let names: BTreeSet<_> = listening.map(|row| format!("socket:[{}]", row.inode)).collect();
     let open = fs::read_dir(format!("/proc/{pid}/fd"))?.flatten();
     open.filter(|fd| {

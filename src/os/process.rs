@@ -29,6 +29,22 @@ pub fn is_alive(id: &ProcessId) -> bool {
     id.boot == boot() && stat(id.pid).is_ok_and(|stat| stat.started == id.started && !stat.ended)
 }
 
+/// Unlike `!is_alive`, this is false if that cannot be read now.
+pub fn has_exited(id: &ProcessId) -> bool {
+    id.boot != boot()
+        || match stat(id.pid) {
+            Ok(stat) => stat.started != id.started || stat.ended,
+            Err(error) => error.kind() == io::ErrorKind::NotFound,
+        }
+}
+
+/// Whether it is process 1 of a namespace below ours, as a container's first process is.
+pub fn is_namespace_init(id: &ProcessId) -> bool {
+    let status = fs::read_to_string(format!("/proc/{}/status", id.pid)).unwrap_or_default();
+    let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:")).unwrap_or_default();
+    pids.split_whitespace().skip(1).last() == Some("1")
+}
+
 /// A live process that leads its own process group, held by a pidfd, which is immune to pid reuse.
 pub struct Process {
     pub id: ProcessId,

@@ -92,7 +92,7 @@ pub fn step_lines(step: &Step, is_copied_to_hosts: bool) -> Vec<(Severity, Strin
         Action::Delete => (Severity::Bad, '-'),
         Action::Replace => (Severity::Warning, '±'),
         Action::Read => (Severity::Busy, '<'),
-        Action::Run => (Severity::Busy, '>'),
+        Action::Run | Action::Pull | Action::Build => (Severity::Busy, '>'),
         Action::Update | Action::Resume | Action::Record => (Severity::Warning, '~'),
     };
     let why = match remarks(step, is_copied_to_hosts).join("; ") {

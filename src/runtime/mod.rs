@@ -5,8 +5,11 @@
 
 pub mod cluster;
 pub mod command;
+pub mod container;
 pub mod container_spec;
+pub mod failure;
 pub mod limits;
+pub mod neighbours;
 pub mod process;
 pub mod spec;
 
@@ -14,9 +17,14 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use self::process::{Launch, ProcessRuntime, Reload};
+use self::{
+    container::ContainerRuntime,
+    failure::Failure,
+    neighbours::Neighbours,
+    process::{Launch, ProcessRuntime, Reload},
+};
 use crate::{
-    model::{EntryId, ProcessId},
+    model::{Address, EntryId, ProcessId},
     os::{Folder, process::Stopped},
     secrets::Vault,
 };
@@ -39,6 +47,24 @@ pub trait Runtime: Send + Sync {
     /// Applies the settings that need no restart. Called when supervision starts, and on a change.
     fn configure(&self, id: &EntryId, launch: &Launch);
 
+    /// Says what containers may reach on this machine, or with `None` that the stack has none here.
+    fn set_neighbours(&self, _neighbours: Option<Neighbours>) {}
+
+    /// Gets what a new version needs, such as its image, before any old instance is stopped.
+    async fn preflight(
+        &self,
+        _instance: &Address,
+        _launch: &Launch,
+        _progress: &(dyn for<'a> Fn(&'a str) + Send + Sync),
+    ) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    /// Checks that instances could be started and stopped now.
+    async fn ping(&self) -> Result<(), Failure> {
+        Ok(())
+    }
+
     /// Returns the entry's instance if it is running. Otherwise cleans up what the last one left:
     /// with its stop signal if it `was_stopping`, and else by force.
     async fn adopt(
@@ -55,7 +81,7 @@ pub trait Runtime: Send + Sync {
         _launch: &Launch,
         _vault: &Vault,
         _rereads_env: bool,
-    ) -> Result<(), String> {
+    ) -> Result<(), Failure> {
         Ok(())
     }
 
@@ -75,10 +101,10 @@ pub trait Runtime: Send + Sync {
         launch: &Launch,
         process: &ProcessId,
         vault: &Vault,
-    ) -> Result<Option<String>, String>;
+    ) -> Result<Option<String>, Failure>;
 
-    /// Forgets an entry whose instance has stopped for good.
-    fn remove(&self, id: &EntryId);
+    /// Removes what is left of an entry whose instance has stopped for good.
+    async fn remove(&self, id: &EntryId, launch: &Launch) -> Result<(), Failure>;
 
     /// Finishes background work before the agent exits. Instances keep running.
     async fn close(&self) {}
@@ -88,6 +114,11 @@ pub trait Runtime: Send + Sync {
 #[async_trait]
 pub trait Instance: Send + Sync {
     fn id(&self) -> &ProcessId;
+
+    /// Returns the name of its container.
+    fn container(&self) -> Option<&str> {
+        None
+    }
 
     /// Waits until the instance exits by itself.
     async fn exited(&self);
@@ -120,14 +151,26 @@ pub enum StartError {
     /// Another program listens on the instance's port.
     PortTaken(u16, String),
     Failed(String),
+    /// See [`Failure::Unknown`]. The instance may be running.
+    Unknown(String),
+}
+
+impl From<Failure> for StartError {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Failed(why) => Self::Failed(why),
+            Failure::Unknown(why) => Self::Unknown(why),
+        }
+    }
 }
 
 /// The runtimes of one agent. The last one runs whatever no other accepts.
-pub struct Runtimes(pub Vec<Box<dyn Runtime>>);
+pub struct Runtimes(pub Vec<Arc<dyn Runtime>>);
 
 impl Runtimes {
     pub fn new(folder: &Folder) -> Self {
-        Self(vec![Box::new(ProcessRuntime::new(folder))])
+        let processes = Arc::new(ProcessRuntime::new(folder));
+        Self(vec![Arc::new(ContainerRuntime::new(folder, processes.clone())), processes])
     }
 
     pub fn of(&self, launch: &Launch) -> &dyn Runtime {

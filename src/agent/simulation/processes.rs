@@ -14,7 +14,7 @@ use super::{
 use crate::{
     model::{EntryId, ProcessId, fields, quoting::Syntax},
     os::process::Stopped,
-    runtime::{Instance, Runtime, StartError, process::Launch},
+    runtime::{Instance, Runtime, StartError, failure::Failure, process::Launch},
     secrets::Vault,
 };
 
@@ -135,24 +135,25 @@ impl Runtime for Caller {
         launch: &Launch,
         process: &ProcessId,
         _: &Vault,
-    ) -> Result<Option<String>, String> {
+    ) -> Result<Option<String>, Failure> {
         self.turn().await;
         let mut model = self.world.model();
         let now = model.now;
-        let process = model.processes.get_mut(&process.pid).ok_or("not running")?;
+        let process = model.processes.get_mut(&process.pid).ok_or("not running".to_owned())?;
         let passes = launch.probe.is_none() || process.healthy_from.is_some_and(|from| now >= from);
         process.has_failed_check = !passes;
         model.has_been_healthy.extend(launch.listen.filter(|_| passes));
         if passes || self.world.sabotage == Some(Sabotage::PassesEveryCheck) {
             return Ok(None);
         }
-        Err("connection refused".to_owned())
+        Err("connection refused".to_owned().into())
     }
 
-    fn remove(&self, id: &EntryId) {
+    async fn remove(&self, id: &EntryId, _: &Launch) -> Result<(), Failure> {
         if !self.dead.is_cancelled() {
             self.world.model().launch_files.remove(id);
         }
+        Ok(())
     }
 }
 

@@ -106,7 +106,7 @@ async fn run_agents(world: &Arc<World>, mut stack: Stack) {
         stack.store = Arc::new(caller.clone());
         let system =
             Arc::new(ModelSystem { caller: caller.clone(), round_cost, readings: 0.into() });
-        let runtimes = Runtimes(vec![Box::new(caller.clone())]);
+        let runtimes = Runtimes(vec![Arc::new(caller.clone())]);
         let mut processes = Processes::new(SupervisorContext::new(&stack.folder, system, runtimes));
         let work = async {
             let result = lifecycle::work(&stack, &mut processes, &lock, options, &never).await;

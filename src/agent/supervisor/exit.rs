@@ -30,12 +30,24 @@ impl From<StartError> for End {
     fn from(error: StartError) -> Self {
         match error {
             StartError::PortTaken(port, why) => Self::PortTaken(port, why),
-            StartError::Failed(why) => Self::NotStarted(why),
+            StartError::Failed(why) | StartError::Unknown(why) => Self::NotStarted(why),
         }
     }
 }
 
 impl Shared {
+    /// Reports that the runtime cannot tell what runs. That is no crash, and delays no start.
+    pub(super) fn note_unknown(&self, why: String) {
+        if self.report.lock().state != ProcessState::Unknown {
+            tracing::warn!("{}: {why}", self.id.address);
+            self.record(EventKind::Failed, why.clone());
+        }
+        self.update(|report| {
+            (report.state, report.reason, report.next_try) =
+                (ProcessState::Unknown, Some(why), None);
+        });
+    }
+
     /// Reports an unexpected exit or a failed start, and returns the pause before the next start.
     pub(super) fn note(&self, end: &End, lasted: Duration) -> Duration {
         let (End::Exited(Exit { reason, .. })

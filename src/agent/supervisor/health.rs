@@ -10,7 +10,10 @@ use tokio::{
 use super::{Directive, Mode, Shared};
 use crate::{
     model::{ProcessId, ProcessState, fields},
-    runtime::process::{Launch, Probe},
+    runtime::{
+        failure::Failure,
+        process::{Launch, Probe},
+    },
 };
 
 /// Without a health check, a process that has been crashing must run this long to count as healthy.
@@ -46,14 +49,20 @@ pub async fn until_restart_is_due(
             continue;
         }
         let mut pause = launch.probe.as_ref().map_or(Duration::MAX, |probe| probe.interval);
-        let warning = result.clone().ok().flatten();
-        if let Some((cause, probe)) = result.err().zip(launch.probe.as_ref()) {
-            pause = history.fail(shared, probe, &cause);
-            if history.is_due(shared, &launch, mode) {
-                return cause;
+        match (result, &launch.probe) {
+            (Ok(warning), _) => history.pass(shared, warning),
+            // It keeps its traffic and is not restarted, but it does not become healthy either.
+            (Err(Failure::Unknown(why)), _) => {
+                shared.update(|report| report.reason = Some(format!("cannot be checked: {why}")));
             }
-        } else {
-            history.pass(shared, warning);
+            (Err(Failure::Failed(cause)), Some(probe)) => {
+                pause = history.fail(shared, probe, &cause);
+                if history.is_due(shared, &launch, mode) {
+                    return cause;
+                }
+            }
+            // It has exited, which is about to be seen.
+            (Err(Failure::Failed(_)), None) => {}
         }
         if let Ok(Err(_)) = timeout(pause, directive.changed()).await {
             return std::future::pending().await;

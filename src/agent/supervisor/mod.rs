@@ -2,6 +2,7 @@
 
 mod exit;
 mod health;
+mod neighbours;
 pub mod processes;
 mod reload;
 mod restart_queue;

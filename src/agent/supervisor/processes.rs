@@ -11,14 +11,14 @@ use std::{
 
 use futures_util::future::join_all;
 
-use super::{Mode, Supervisor, SupervisorContext, secret_cache::SecretCache};
+use super::{Mode, Supervisor, SupervisorContext, neighbours, secret_cache::SecretCache};
 use crate::{
     agent::system::Reservation,
     drivers::balancer::builtin::{self, Lineage},
     engine::graph,
     kinds::{
         balancer,
-        service::{self, Instance},
+        service::{self, Instance, Version},
     },
     model::{
         Address, Ask, Entry, EntryId, Here, ProcessReport, ProcessState, Revision, StepStatus,
@@ -112,21 +112,39 @@ impl Processes {
 
     /// Returns the address of a process that is being deleted and still uses this port.
     pub fn stopping_port_holder(&self, state: &State, port: u16) -> Option<&Address> {
+        self.stopping(state).find(|(_, it)| it.ports.contains(&port)).map(|(id, _)| &id.address)
+    }
+
+    /// Returns a container of another service that is being deleted, and still has a volume or a
+    /// published port that `version` needs. That happens when a service is renamed.
+    pub fn stopping_rival(
+        &self,
+        state: &State,
+        service: &Address,
+        version: &Version,
+    ) -> Option<&Address> {
+        version.image()?;
+        let is_rival = |(id, it): &(&EntryId, &Supervised)| {
+            !id.address.is_within(service)
+                && it
+                    .instance
+                    .as_ref()
+                    .is_some_and(|it| it.version.fixed.container.excludes(&version.fixed.container))
+        };
+        self.stopping(state).find(is_rival).map(|(id, _)| &id.address)
+    }
+
+    fn stopping<'a>(
+        &'a self,
+        state: &State,
+    ) -> impl Iterator<Item = (&'a EntryId, &'a Supervised)> {
         let is_deleting = |id: &EntryId| {
             !state.records.contains_key(&id.address.root())
-                || state
-                    .entries
-                    .get(id)
-                    .is_some_and(|entry| entry.status() == Some(StepStatus::Deleting))
+                || state.entries.get(id).is_some_and(|it| it.status() == Some(StepStatus::Deleting))
         };
-        let has_it = |supervised: &Supervised| {
-            supervised.ports.contains(&port)
-                && supervised.supervisor.report().state != ProcessState::Stopped
-        };
-        self.supervised
-            .iter()
-            .find(|(id, supervised)| has_it(supervised) && is_deleting(id))
-            .map(|(id, _)| &id.address)
+        self.supervised.iter().filter(move |(id, it)| {
+            is_deleting(id) && it.supervisor.report().state != ProcessState::Stopped
+        })
     }
 
     /// Allocates a free port, which stays reserved as long as an entry uses it.
@@ -173,6 +191,14 @@ impl Processes {
                 supervised.supervisor.set_mode(mode);
             }
         }
+
+        let neighbours = neighbours::of(
+            state,
+            here,
+            self.supervised.iter().map(|(id, it)| (id, &it.supervisor)),
+            self.folder(),
+        );
+        self.context.runtimes.0.iter().for_each(|it| it.set_neighbours(neighbours.clone()));
 
         let ports: BTreeSet<_> = self.supervised.values().flat_map(|it| &it.ports).collect();
         self.reserved.retain(|port, _| ports.contains(port));

@@ -71,7 +71,7 @@ impl<'a> Reloader<'a> {
         loop {
             match self.shared.runtimes.of(launch).probe(launch, instance.id(), &vault).await {
                 Err(_) if tries < probe.failures => tries += 1,
-                result => return result.map(drop),
+                result => return result.map(drop).map_err(String::from),
             }
             sleep(probe.interval).await;
         }

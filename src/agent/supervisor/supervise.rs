@@ -11,11 +11,12 @@ use crate::{
     model::{Address, ProcessState, fields},
     monitor::EventKind,
     os::process::Stopped,
-    runtime::{Exit, Instance, StartError, process::Launch},
+    runtime::{Exit, Instance, StartError, failure::Failure, process::Launch},
 };
 use std::{
     collections::BTreeSet,
     sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
 };
 use tokio::{
     sync::watch,
@@ -24,6 +25,9 @@ use tokio::{
 
 /// The reason reported for an instance that has no process yet.
 pub const IN_PRE_START: &str = "running pre_start";
+
+/// The pause before a runtime that did not answer is asked again.
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 async fn until(directive: &watch::Receiver<Directive>, mode: Mode) -> Mode {
     directive
@@ -49,8 +53,18 @@ pub(super) async fn supervise(
     loop {
         let Directive { launch, mode } = directive.borrow().clone();
         let began = Instant::now();
-        let end = match adopt_or_start(&shared, (&launch, mode), &directive, &mut has_adopted).await
-        {
+        // A container's start can be cut off anywhere, and its engine may keep it waiting for long.
+        let started = tokio::select! {
+            biased;
+            _ = until(&directive, Mode::Detach), if launch.container.is_some() => return,
+            started = adopt_or_start(&shared, (&launch, mode), &directive, &mut has_adopted) => started,
+        };
+        let end = match started {
+            Err(StartError::Unknown(why)) => {
+                shared.note_unknown(why);
+                sleep(RETRY_PAUSE).await;
+                continue;
+            }
             Ok(None) => break,
             Ok(Some(instance)) => tokio::select! {
                 biased;
@@ -85,7 +99,18 @@ pub(super) async fn supervise(
     shared.restarts.lock().mark_recovered(&shared.id);
     let Directive { launch, mode } = directive.borrow().clone();
     if mode != Mode::Detach {
-        shared.runtimes.of(&launch).remove(&shared.id);
+        let runtime = shared.runtimes.of(&launch);
+        let removed = async {
+            while let Err(why) = runtime.remove(&shared.id, &launch).await {
+                shared.note_unknown(why.into());
+                sleep(RETRY_PAUSE).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = removed => {}
+            _ = until(&directive, Mode::Detach) => return,
+        }
         shared.update(|report| {
             (report.state, report.process, report.next_try) = (ProcessState::Stopped, None, None);
         });
@@ -124,12 +149,12 @@ async fn adopt_or_start(
             prepared = runtime.prepare(&shared.id, launch, &vault, rereads_env) => prepared,
         };
         shared.update(|report| drop(report.reason.take_if(|it| it == IN_PRE_START)));
-        prepared.map_err(StartError::Failed)?;
+        prepared?;
     }
     let started = runtime.start(&shared.id, launch, vault, rereads_env).await;
     // A start can fail after its process has begun to run.
     *has_adopted = started.is_ok();
-    if matches!(started, Err(StartError::PortTaken(..))) {
+    if matches!(started, Err(StartError::PortTaken(..) | StartError::Unknown(_))) {
         shared.rereads_env.fetch_or(rereads_env, Relaxed);
     }
     started.map(Some)
@@ -143,7 +168,10 @@ async fn monitor(
     directive: &watch::Receiver<Directive>,
 ) -> End {
     shared.update(|report| {
-        report.port_taken = None;
+        (report.port_taken, report.container) = (None, instance.container().map(str::to_owned));
+        if report.state == ProcessState::Unknown {
+            (report.state, report.reason) = (ProcessState::Starting, None);
+        }
         if report.process.as_ref() != Some(instance.id()) || report.started.is_none() {
             report.started = shared.system.start_of(instance.id());
         }
@@ -186,6 +214,10 @@ async fn monitor(
         reloader.note_exit(cause);
     }
     let launch = directive.borrow().launch.clone();
+    while let Err(Failure::Unknown(why)) = shared.runtimes.of(&launch).ping().await {
+        shared.update(|report| report.reason = Some(format!("cannot be stopped: {why}")));
+        sleep(RETRY_PAUSE).await;
+    }
     let Stopped { exit, timed_out } = instance.stop(&launch).await;
     if timed_out {
         shared.update(|report| report.reason = Some(KILLED.to_owned()));

@@ -155,8 +155,10 @@ impl Console {
         self.perform_once(Request::Delete { names: subjects, guard: Guard::default() })
     }
 
-    pub fn destroy(&mut self) -> Done {
-        self.perform_once(Request::Destroy)
+    pub fn destroy(&mut self, arguments: &mut Arguments) -> Done {
+        let volumes = arguments.flag("--volumes");
+        arguments.at_most(0)?;
+        self.perform_once(Request::Destroy { volumes })
     }
 
     pub fn set(&mut self, arguments: &mut Arguments) -> Done {

@@ -64,6 +64,7 @@ impl Console {
                 ("TRUEUP_NAME", Some(address.name().to_owned())),
                 ("TRUEUP_INDEX", instance.as_ref().map(|it| it.index.to_string())),
                 ("TRUEUP_PID", instance.as_ref().and_then(|it| Some(it.pid?.to_string()))),
+                ("TRUEUP_CONTAINER", instance.as_ref().and_then(|it| it.container.clone())),
                 ("TRUEUP_PORT", instance.as_ref().and_then(|it| Some(it.port?.to_string()))),
             ];
             variables.extend(known.into_iter().filter_map(|(name, value)| Some((name, value?))));

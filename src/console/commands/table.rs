@@ -226,7 +226,7 @@ fn changes() -> Vec<Row> {
             .hinted(|c| when(c.chosen_event().is_some(), "roll back")),
         plain("take-back", "U", "undo a whole deploy; asks first", Console::undo).writes()
             .hinted(|c| when(on_deploy(c) || on_kind(c, var::KIND), "undo deploy")),
-        plain("destroy", "", "delete every record", Console::destroy).writes(),
+        with(("destroy", "[--volumes]", Takes::Nothing), "", "delete every record", Console::destroy).writes(),
     ]
 }
 

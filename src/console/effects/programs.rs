@@ -123,12 +123,12 @@ fn trueup<T: AsRef<OsStr>>(stack: &Stack, arguments: impl IntoIterator<Item = T>
 pub async fn shell(context: Arc<Context>, instance: Address) -> Result<Option<Message>> {
     let stack = context.connection.stack().await?;
     let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into());
-    let mut command = match ops::environment(&stack, &instance).await {
+    let mut command = match ops::shell(&stack, &instance, &shell).await {
         Err(Error::Missing(_)) if stack.here.shared => trueup(
             &stack,
             ["run", instance.as_str(), "--", "/bin/sh", "-c", "exec \"${SHELL:-/bin/sh}\""],
         ),
-        program => program?.beside(&stack.folder, &shell).map_err(Error::Failed)?,
+        command => command?,
     };
     os::blocking(move || {
         let greeting = format!(

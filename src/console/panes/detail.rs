@@ -252,6 +252,11 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
     };
     for instance in all.iter().take(most) {
         page.line(|row| instance_line(row, console, &address, instance));
+        if let Some(name) =
+            instance.container.as_ref().filter(|_| all.len() == 1 || selected.part().is_some())
+        {
+            page.line(|row| row.text(Severity::Faint, format!("  container {name}")));
+        }
         let restarts =
             (instance.restarts > 0).then(|| text::counted(instance.restarts as usize, "restart"));
         let remarks: Vec<_> = restarts.into_iter().chain(instance.remark(console.time())).collect();

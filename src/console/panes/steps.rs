@@ -163,7 +163,8 @@ fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize
     let note = step.note.as_deref().unwrap_or_default();
     let role = if severity >= Severity::Warning { severity } else { Severity::Faint };
     let beside = page.width.saturating_sub(2 + STATUS + name + TIME + 1);
-    let is_output = (step.action, step.state) == (Action::Run, StepState::Running);
+    let is_output = step.state == StepState::Running
+        && matches!(step.action, Action::Run | Action::Pull | Action::Build);
     let matters = step_groups::has_problem(step) || step.state == StepState::Waiting || is_output;
     let is_under = matters
         && note.len() + "try 10, ".len() * usize::from(step.state == StepState::Failed) > beside

@@ -14,6 +14,7 @@ use crate::{
     model::{Fields, Observation, Record, TargetReport, fields, secret_ref},
     ops,
     render::{Severity, diff},
+    runtime::container_spec::{IMAGE_ID, RESOLVED_IMAGE, ResolvedImage},
 };
 
 /// A record's values, keyed by dotted field name.
@@ -31,6 +32,9 @@ impl Table {
         // Hide trueup's internal inputs that are not in the spec, such as the restart counter.
         let own = |mut inputs: Fields| {
             inputs.retain(|name, _| !record.extra.contains_key(name));
+            let image = ResolvedImage::in_spec(&inputs).map(|it| it.short_id().into());
+            inputs.remove(RESOLVED_IMAGE);
+            inputs.extend(image.map(|id| (IMAGE_ID.to_owned(), id)));
             fields::flatten(&inputs)
         };
         let desired = own(resolve::inputs(provider, record, store)

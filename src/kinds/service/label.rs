@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{Entry, Record, Revision, Timestamp, fields, text},
+    runtime::container_spec::ResolvedImage,
     store::Stored,
 };
 
@@ -22,6 +23,9 @@ pub struct Label {
     pub at: Timestamp,
     /// The variables that the service uses, with long values cut.
     pub vars: BTreeMap<String, String>,
+    /// A container's image without its registry, such as `postgres:17`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    image: Option<String>,
     /// Whether there was an earlier version, which a rollback can return to.
     pub has_previous: bool,
     /// Whether the variables alone do not tell it from the earlier version.
@@ -33,9 +37,14 @@ impl Label {
     /// replaces.
     pub fn new(record: &Stored<Record>, has_previous: bool, previous: Option<&Self>) -> Self {
         let (revision, at, vars) = (record.revision, record.changed_at, BTreeMap::new());
-        let label =
-            Self { revision, at, vars, has_previous, needs_revision: false }.with_vars(record);
-        Self { needs_revision: previous.is_some_and(|it| it.var() == label.var()), ..label }
+        let image =
+            ResolvedImage::in_spec(&record.spec).filter(|_| record.spec.contains_key("image"));
+        let image = image.and_then(|it| Some(text::shorten(it.name.rsplit('/').next()?, 24)));
+        let label = Self { revision, at, vars, image, has_previous, needs_revision: false };
+        let label = label.with_vars(record);
+        let is_alike =
+            |it: &Self| it.var() == label.var() && (it.var().is_some() || it.image == label.image);
+        Self { needs_revision: previous.is_some_and(is_alike), ..label }
     }
 
     /// Takes over the record's variables, for a change that leaves the instances as they are.
@@ -69,7 +78,8 @@ impl Label {
 
     pub fn name(&self) -> String {
         let revision = format!("rev {}", self.revision);
-        match self.var().map(|(name, value)| format!("{name} {}", text::shorten(value, 16))) {
+        let var = self.var().map(|(name, value)| format!("{name} {}", text::shorten(value, 16)));
+        match var.or(self.image.clone()) {
             Some(var) if self.needs_revision => format!("{var} {revision}"),
             var => var.unwrap_or(revision),
         }

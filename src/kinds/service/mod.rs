@@ -30,7 +30,8 @@ use crate::{
     os::Folder,
     runtime::{
         cluster::{Connections, object_name},
-        container_spec::{Published, is_container},
+        container,
+        container_spec::{Published, RESOLVED_IMAGE, is_container, seen_from_container},
         process,
         spec::{ENV_FILE_DIGEST, LAUNCH_FIELDS, RELOADS, RESTARTS, syntax},
     },
@@ -170,9 +171,15 @@ impl Provider for Service {
         syntax(field)
     }
 
+    fn localise(&self, spec: &Fields, output: Value) -> Value {
+        seen_from_container(spec, output)
+    }
+
     async fn read(&self, entry: &Entry, call: &Call) -> Observation {
         if entry.place().is_cluster() {
             cluster::observe(&self.folder, &self.clusters, entry, call.vault).await
+        } else if fields::get(&entry.inputs, &["version", RESOLVED_IMAGE]).is_some() {
+            container::observe(&self.folder, &entry.id(), call.vault).await
         } else {
             process::observe(&self.folder, &entry.id(), call.vault).await
         }
@@ -220,7 +227,7 @@ impl Kind for Service {
         let counts = (count(spec), autoscale::reach(spec));
         match fields::parse::<Version>(&inputs) {
             Ok(parsed) => {
-                problems.extend(spec::rules((&parsed, is_container(spec)), counts, &bounds(spec)))
+                problems.extend(spec::rules((&parsed, is_container(spec)), counts, &bounds(spec)));
             }
             Err(message) => problems.push(Problem { path: Vec::new(), message }),
         }

@@ -256,7 +256,7 @@ impl Version {
     }
 
     pub fn has_port(&self) -> bool {
-        self.fixed.port.is_some() || self.fixed.container.container_port.is_some()
+        self.fixed.port.is_some() || self.fixed.container.port.is_some()
     }
 
     /// Returns whether instances have a health check beyond being alive.
@@ -282,7 +282,7 @@ impl Instance {
 
     /// Returns the port that the program listens on.
     fn own_port(&self) -> Option<u16> {
-        self.version.fixed.container.container_port.or(self.port)
+        self.version.fixed.container.port.or(self.port)
     }
 
     /// Returns the address to check. In a container, the unspecified address stands for a port that

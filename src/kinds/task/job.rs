@@ -19,6 +19,8 @@ use crate::{
     },
     runtime::{
         command::{self, CommandLine},
+        container::one_off::{self, Kind},
+        container_spec::{Container, UNRESOLVED, is_container},
         limits::LimitFields,
         process::{EnvFile, EnvPaths, add_variables},
     },
@@ -54,6 +56,14 @@ pub fn program(folder: &Folder, inputs: &Fields) -> Result<Program, String> {
     Ok(program)
 }
 
+/// Returns the container that the program runs in, if it does.
+pub fn container(inputs: &Fields) -> Result<Option<Container>, String> {
+    match is_container(inputs).then(|| fields::parse::<Container>(inputs)).transpose()? {
+        Some(Container { resolved_image: None, .. }) => Err(UNRESOLVED.to_owned()),
+        container => Ok(container),
+    }
+}
+
 /// It has secret values, so it must never be stored or logged.
 #[derive(Serialize, Deserialize)]
 #[expect(clippy::unsafe_derive_deserialize, reason = "the `unsafe` is inside `select!`")]
@@ -82,7 +92,10 @@ impl Job {
         mask: &Mask,
     ) -> Result<Self, String> {
         let mut program = program(folder, inputs)?;
-        program.limits.check()?;
+        let container = container(inputs)?;
+        if container.is_none() {
+            program.limits.check()?;
+        }
         let stated = |name: &str| inputs["env"].get(name).is_some();
         for (name, value) in
             likely::among(&program.env).into_iter().filter(|(name, _)| !stated(name))
@@ -90,6 +103,9 @@ impl Job {
             mask.learn(name, &value);
         }
         command::hide_secrets(&mut program, mask);
+        if let Some(container) = container {
+            program = one_off::program(&address.root(), program, container, Kind::Task);
+        }
         Ok(Self { address: address.clone(), by: by.to_owned(), program })
     }
 

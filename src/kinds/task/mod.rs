@@ -11,10 +11,11 @@ use std::{sync::LazyLock, time::Duration};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use self::job::Finished;
-pub use self::job::{Job, program};
+pub use self::job::{Job, container, program};
 use super::{
     KindStatus, When,
     condition::Condition,
@@ -29,7 +30,7 @@ use crate::{
     os::{Folder, clock, run_command},
     runtime::{
         command::{env_field, env_file_field},
-        container_spec::{is_container, schema as container},
+        container_spec::{is_container, schema as container_schema, seen_from_container},
         limits,
     },
     schema::{Field, Problem, Schema, Shape, non_empty, optional, word},
@@ -61,7 +62,7 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
     ];
     // A new limit is no reason to run a migration again.
     let limits = limits::schema_fields().map(Field::access);
-    let container = container::fields().map(|field| match &*field.name {
+    let container = container_schema::fields().map(|field| match &*field.name {
         "pull" => field.access(),
         _ => field.payload(),
     });
@@ -157,6 +158,10 @@ impl Provider for Task {
         if field == "command" { Syntax::Shell } else { Syntax::Plain }
     }
 
+    fn localise(&self, spec: &Fields, output: Value) -> Value {
+        seen_from_container(spec, output)
+    }
+
     /// A task is read only after an interrupted delete, which has nothing to remove.
     async fn read(&self, _: &Entry, _: &Call) -> Observation {
         Observation::Absent
@@ -248,7 +253,7 @@ impl Kind for Task {
     fn validate(&self, spec: &Fields) -> Vec<Problem> {
         let lacks_command = !spec.contains_key("command") && !is_container(spec);
         let own = Problem::from_rules([(lacks_command, "command", "is required")]);
-        [own, schedule::rules(spec), container::rules(spec)].concat()
+        [own, schedule::rules(spec), container_schema::rules(spec)].concat()
     }
 
     fn status(&self, state: &State, address: &Address) -> Option<KindStatus> {

@@ -3,7 +3,7 @@
 use super::renames;
 use crate::{
     kinds::{http, var},
-    model::{Fields, text},
+    model::{Fields, Record, text},
     ops::{
         plan::proposal::{Intent, Proposal, propose},
         run::{
@@ -16,19 +16,20 @@ use crate::{
             error::{Error, Result},
             guard::is_hash,
         },
-        write::{batch::Batch, records},
+        write::{batch::Batch, images::Images, records},
     },
     os::retry::{RetryPolicy, retry_on_conflict},
+    runtime::container_spec::RESOLVED_IMAGE,
     store::{Compare, Txn, keys},
 };
 
 /// Builds a proposal, gets it confirmed if needed, and checks that it is still current afterwards.
 async fn confirmed_proposal<'a>(
     run: &Run<'a>,
-    intent: &Intent,
+    (intent, images): (&Intent, &Images<'_>),
     reviewed: Option<&str>,
 ) -> Result<Proposal<'a>> {
-    let proposal = propose(run.stack, intent).await?;
+    let proposal = propose(run.stack, intent, images).await?;
     let Proposal { staged, preview, .. } = &proposal;
     if let Some(given) = reviewed.filter(|it| !is_hash(it, &preview.hash)) {
         let since = preview.last_rollback.as_ref().or(preview.last_apply.as_ref());
@@ -59,15 +60,19 @@ async fn confirmed_proposal<'a>(
     }
     let prompt = format!("Apply {}?", text::counted(preview.steps.len(), "step"));
     run.confirm(Question { prompt, preview: preview.clone() }).await?;
-    Some(propose_again(run, intent).await?)
+    Some(propose_again(run, intent, images).await?)
         .filter(|now| now.preview.hash == preview.hash)
         .ok_or_else(stale)
 }
 
 /// Rebuilds the proposal. It was valid a moment ago, so a validation error now means a concurrent
 /// change, and is reported as a conflict.
-async fn propose_again<'a>(run: &Run<'a>, intent: &Intent) -> Result<Proposal<'a>> {
-    propose(run.stack, intent).await.map_err(|error| match error {
+async fn propose_again<'a>(
+    run: &Run<'a>,
+    intent: &Intent,
+    images: &Images<'_>,
+) -> Result<Proposal<'a>> {
+    propose(run.stack, intent, images).await.map_err(|error| match error {
         Error::Manifest(mistakes) => {
             Error::Conflict(format!("since the plan was made, {mistakes}"))
         }
@@ -136,22 +141,47 @@ fn is_equivalent(old: &Proposal<'_>, new: &Proposal<'_>) -> bool {
     new.staged.changes.is_empty() || essence(old) == essence(new)
 }
 
+/// Returns whether `new` does no more than `old`, apart from what the pulls and builds have given.
+fn has_only_new_images(old: &Proposal<'_>, new: &Proposal<'_>) -> bool {
+    let essence = |proposal: &Proposal<'_>, address| {
+        proposal.state.records.get(address).map(|record| {
+            let mut spec = record.spec.clone();
+            spec.remove(RESOLVED_IMAGE);
+            (Record::hash_of(&spec), record.vars.clone())
+        })
+    };
+    new.staged
+        .changes
+        .keys()
+        .all(|at| old.staged.changes.contains_key(at) && essence(old, at) == essence(new, at))
+}
+
 async fn commit<'a>(
     run: &Run<'a>,
-    intent: &Intent,
+    (intent, images): (&Intent, &Images<'_>),
     reviewed: Option<&str>,
 ) -> Result<Proposal<'a>> {
-    let mut proposal = confirmed_proposal(run, intent, reviewed).await?;
+    let mut proposal = confirmed_proposal(run, (intent, images), reviewed).await?;
+    if run.fetching(images.fetch_all(&run.progress)).await? {
+        let with_images = propose_again(run, intent, images).await?;
+        if !has_only_new_images(&proposal, &with_images) {
+            return Err(stale());
+        }
+        proposal = with_images;
+    }
     let is_reviewed = run.asks() || reviewed.is_some();
     let (mut attempts, mut is_retry) = (retry_on_conflict(RetryPolicy::STORE), false);
     while attempts.next().await {
         if std::mem::replace(&mut is_retry, true) {
-            let next = propose_again(run, intent).await?;
+            let next = propose_again(run, intent, images).await?;
             let is_same = next.preview.hash == proposal.preview.hash;
             if !is_same && (is_reviewed || !is_equivalent(&proposal, &next)) {
                 break;
             }
             proposal = next;
+        }
+        if images.has_unknown() {
+            break;
         }
         let batch = batch(run, &proposal, is_reviewed).await?;
         if batch.is_empty() {
@@ -167,8 +197,10 @@ async fn commit<'a>(
 
 pub async fn apply(run: &Run<'_>, intent: &Intent, reviewed: Option<&str>) -> Result<Summary> {
     run.describe(intent.subject());
-    let Proposal { staged, before, state, scope, plan, preview, .. } =
-        commit(run, intent, reviewed).await?;
+    let images = Images::new(run.stack);
+    let committed = commit(run, (intent, &images), reviewed).await;
+    images.close().await;
+    let Proposal { staged, before, state, scope, plan, preview, .. } = committed?;
     run.stack.remember_as_own().await.map_err(Error::after_commit)?;
     run.announce();
     let mut summary = execute(run, &state, &scope, &plan).await.map_err(Error::after_commit)?;

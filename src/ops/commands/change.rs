@@ -27,7 +27,7 @@ use crate::{
         write::{
             batch,
             edit::{self, Count, Edit},
-            environments, launch_check, records, relations, secrets,
+            environments, images, launch_check, records, relations, secrets,
             staging::Staged,
         },
     },
@@ -222,7 +222,16 @@ async fn commit(
         }
         relations::check(run.stack, kind, before, checked, &mut txn).await?;
         txn.expect(keys::record(address), stored.map(|stored| stored.revision));
-        let (staged, around) = stage(run, edit, &state, after).await?;
+        let (mut staged, around) = stage(run, edit, &state, after).await?;
+        if let Some(around) = &around {
+            let resolving = images::resolve_changed(
+                run.stack,
+                around,
+                &mut staged.changes,
+                (edit.verb(), &run.progress),
+            );
+            run.fetching(Box::pin(resolving)).await?;
+        }
         batch::refuse_if_oversized(run.store(), &staged.changes)?;
         relations::check_substituted(run.stack, &staged, &mut txn).await?;
         let limited = staged.changes.values().flatten().filter(|it| {

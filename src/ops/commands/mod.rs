@@ -3,6 +3,7 @@
 
 pub mod apply;
 pub mod change;
+pub mod destroy;
 pub mod hosts;
 pub mod init;
 pub mod promote;
@@ -22,6 +23,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 
+use self::remove::Removal;
 use super::{
     plan::proposal::Intent,
     run::{self, operator::Operator, summary::Summary},
@@ -51,7 +53,9 @@ pub enum Request {
         names: Vec<String>,
         guard: Guard,
     },
-    Destroy,
+    Destroy {
+        volumes: bool,
+    },
     Refresh {
         names: Vec<String>,
         check: bool,
@@ -94,7 +98,7 @@ impl Request {
             Self::Apply { .. } => Verb::Apply,
             Self::Change { edit, .. } => edit.verb(),
             Self::Delete { .. } => Verb::Delete,
-            Self::Destroy => Verb::Destroy,
+            Self::Destroy { .. } => Verb::Destroy,
             Self::Refresh { check: true, .. } | Self::Reconcile { check: true, .. } => Verb::Check,
             Self::Refresh { .. } => Verb::Refresh,
             Self::Reconcile { .. } => Verb::Reconcile,
@@ -128,14 +132,15 @@ pub async fn perform(
         stack.follow_link(request.verb())?;
     }
     let run = run::Run::open(stack, request.verb(), limits, operator, cancel).await?;
-    let unguarded = Guard::default();
     let work = match request {
         Request::Apply { intent, reviewed } => {
             apply::apply(&run, intent, reviewed.as_deref()).boxed()
         }
         Request::Change { name, edit, guard } => change::change(&run, name, edit, guard).boxed(),
-        Request::Delete { names, guard } => remove::remove(&run, Some(names), guard).boxed(),
-        Request::Destroy => remove::remove(&run, None, &unguarded).boxed(),
+        Request::Delete { names, guard } => {
+            remove::remove(&run, Removal::Records(names, guard)).boxed()
+        }
+        Request::Destroy { volumes } => destroy::destroy(&run, *volumes).boxed(),
         Request::Refresh { names, check } => reconcile::refresh(&run, names, *check).boxed(),
         Request::Reconcile { names, check: true } => reconcile::check(&run, names).boxed(),
         Request::Reconcile { names, check: false } => reconcile::reconcile(&run, names).boxed(),

@@ -17,20 +17,33 @@ use crate::{
         write::{batch::Committed, records, secrets::SecretRecorder, staging::Staged},
     },
     os::retry::{RetryPolicy, retry_on_conflict},
+    runtime::{container::cleanup, container_spec::is_container},
     store::{Compare, State, keys},
 };
 
-/// Removes the named records, or with `None` all of them.
-pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> Result<Summary> {
+#[derive(Clone, Copy)]
+pub enum Removal<'a> {
+    Records(&'a [String], &'a Guard),
+    /// The whole stack. The text is a further question for the prompt.
+    Everything(&'a str),
+}
+
+pub async fn remove(run: &Run<'_>, removal: Removal<'_>) -> Result<Summary> {
     let mut confirmed = None;
     let mut attempts = retry_on_conflict(RetryPolicy::STORE);
     while attempts.next().await {
         let mut state = run.stack.load().await?;
-        let scope = match names {
-            Some(names) => scope_of(&state, names, guard).map_err(|error| guard.explain(error))?,
-            None => state.roots(),
+        let (scope, more) = match removal {
+            Removal::Records(names, guard) => {
+                (scope_of(&state, names, guard).map_err(|error| guard.explain(error))?, "")
+            }
+            Removal::Everything(more) => (state.roots(), more),
         };
         if scope.is_empty() {
+            if !more.is_empty() {
+                run.confirm(Question { prompt: more.to_owned(), preview: Preview::default() })
+                    .await?;
+            }
             return Ok(Summary::default());
         }
         let to_delete: Vec<_> =
@@ -43,7 +56,7 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
         let author = run.author();
         let staged = Staged::new(&run.stack.kinds, (&state, state.revision), changes, &author);
         let (mut batch, changes) = (staged.write(&state, &author), staged.changes);
-        let subject = if names.is_some() {
+        let subject = if matches!(removal, Removal::Records(..)) {
             text::listed(&scope)
         } else {
             batch.txn.require(Compare::NoneNewer(keys::RECORDS.to_owned(), state.revision));
@@ -58,7 +71,9 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
             let latest = confirmed.and(before.records.values().max_by_key(|it| it.revision));
             let notice = latest
                 .map(|it| format!("{} changed {} in the meantime. ", it.changed_by, it.address));
-            let prompt = format!("{}Delete {subject}?", notice.unwrap_or_default());
+            let prompt = format!("{}Delete {subject}? {more}", notice.unwrap_or_default())
+                .trim_end()
+                .to_owned();
             run.confirm(Question { prompt, preview }).await?;
             confirmed = Some(hashes);
         }
@@ -113,5 +128,9 @@ async fn clean_up(run: &Run<'_>, mut scope: BTreeSet<Address>) -> Result<Summary
     let plan = run.plan(&state, &scope, RunPolicy::Repair)?;
     let mut summary = Summary { deleted: records - plan.steps.len(), ..Summary::default() };
     run.execute(&plan, &state, &follower, &mut summary).await?;
+    // No agent may be running to do this, as when the last container was a task's.
+    if !state.records.values().any(|it| is_container(&it.spec)) {
+        summary.warnings.extend(cleanup::finish(&run.stack.folder).await.err().map(String::from));
+    }
     Ok(summary)
 }

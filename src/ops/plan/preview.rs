@@ -17,7 +17,7 @@ use crate::{
         Severity,
         plan::{last_deploys, step_lines},
     },
-    runtime::spec,
+    runtime::{container_spec, spec},
     store::State,
 };
 
@@ -83,6 +83,9 @@ impl Preview {
                 }
                 Some(_) => {}
             }
+        }
+        for step in &mut steps {
+            container_spec::summarise(&mut step.edits);
         }
         for edit in steps.iter_mut().flat_map(|step| &mut step.edits) {
             if edit.field == spec::ENV_FILE_DIGEST {

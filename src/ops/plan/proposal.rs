@@ -19,7 +19,9 @@ use crate::{
         },
         write::{
             batch::{self, Committed},
-            edit, environments, launch_check, records,
+            edit, environments,
+            images::Images,
+            launch_check, records,
             secrets::SecretRecorder,
             staging::Staged,
         },
@@ -87,10 +89,17 @@ pub struct Proposal<'a> {
 
 /// Returns what `apply` would do, without writing anything.
 pub async fn plan(stack: &Stack, intent: &Intent) -> Result<Preview> {
-    Ok(propose(stack, intent).await?.preview)
+    let images = Images::new(stack);
+    let proposal = propose(stack, intent, &images).await;
+    images.close().await;
+    Ok(proposal?.preview)
 }
 
-pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'a>> {
+pub async fn propose<'a>(
+    stack: &'a Stack,
+    intent: &Intent,
+    images: &Images<'_>,
+) -> Result<Proposal<'a>> {
     let (folder, kinds) = (stack.folder.clone(), stack.kinds.clone());
     let manifest = os::blocking(move || Manifest::load(&folder, &kinds).map_err(Error::from));
     let (manifest, mut state) = tokio::try_join!(manifest, stack.load())?;
@@ -104,7 +113,7 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     state.key_id.take_if(|_| recorder.lacks_key);
     let (actor, at) = (stack.actor.clone(), clock::now());
     let fingerprint = |record: &Record, name: &str| recorder.fingerprint(record, name);
-    let changes = manifest.propose(
+    let mut changes = manifest.propose(
         kinds,
         &state,
         (&scope, &live),
@@ -116,12 +125,14 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
         guard::refuse_if_protected(&state.records[address])?;
     }
     let author = Author { operation: Id(0), verb: Verb::Apply, actor, at };
+    let name =
+        manifest.name.clone().or_else(|| state.name.clone()).unwrap_or_else(|| stack.folder.name());
+    images.resolve_for_apply((&name, &state), &mut changes, (&author, intent.reset)).await?;
     let staged = Staged::new(kinds, (&state, state.revision), changes, &author);
     edit::refuse(staged.problems.clone())?;
     batch::refuse_if_oversized(&*stack.store, &staged.changes)?;
     refuse_if_split(&staged, &scope)?;
     environments::check(stack, &state, &staged.changes).await?;
-    let name = manifest.name.or_else(|| state.name.clone()).unwrap_or_else(|| stack.folder.name());
     let name = Some(name).filter(|name| state.name.as_ref() != Some(name));
 
     if let Some((new, old)) = name.as_ref().zip(state.name.as_ref())

@@ -9,7 +9,7 @@ use crate::{
     engine::{Plan, Step},
     kinds::{balancer, placement, service},
     model::{Action, Address, Difference, Fields, Record, fields, secret_ref, text},
-    runtime::spec,
+    runtime::{container_spec::RESOLVED_IMAGE, spec},
     store::State,
 };
 
@@ -134,6 +134,7 @@ fn reasons(edit: &Difference, record: &Record, vars: &[Difference]) -> Vec<Strin
     match field.split_once('.').unwrap_or((field, "")) {
         (spec::RESTARTS, _) => return vec!["a restart was requested".to_owned()],
         (spec::ENV_FILE_DIGEST, _) => sources.push("its env_file".to_owned()),
+        (RESOLVED_IMAGE, _) => sources.push("its image".to_owned()),
         ("restart_on", watched) if edit.from.is_some() && edit.to.is_some() => {
             sources.push(format!("{watched} in restart_on"));
         }

@@ -255,6 +255,12 @@ pub async fn earlier_spec(
     }
 }
 
+/// Returns the specs that a record has had, oldest first.
+pub async fn specs(stack: &Stack, address: &Address) -> Result<Vec<Fields>> {
+    let changes = decode(&stack.store.list(&ranges_of(Some(address))).await?.items)?.0;
+    Ok(changes.into_iter().filter_map(|it| it.change.spec).collect())
+}
+
 /// Refuses if the last change came from a variable. An operator who wants the previous release must
 /// not get an older spec that still uses the new release.
 fn refuse_if_changed_by_variable(changes: &[ChangeWithVerdict]) -> Result<()> {

@@ -1,8 +1,8 @@
 //! A record's processes, as the agent last reported them.
 
-use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
+use std::{collections::BTreeSet, ffi::OsStr, net::SocketAddr, process::Command, time::Duration};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     engine::resolve,
@@ -19,7 +19,11 @@ use crate::{
         Stack,
         error::{Error, Result},
     },
-    os::{self, launch::Program},
+    os,
+    runtime::{
+        container::one_off,
+        container_spec::{RESOLVED_IMAGE, ResolvedImage},
+    },
     secrets::Reader,
     store::{State, Stored, keys},
 };
@@ -40,6 +44,14 @@ pub struct InstanceView {
     /// The id of the allocation or pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
+    /// The name of its container.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<String>,
+    /// The tag and the id of the image that it runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_id: Option<String>,
     pub endpoint: Option<SocketAddr>,
     pub pid: Option<i32>,
     pub port: Option<u16>,
@@ -107,6 +119,7 @@ impl InstanceView {
             Some(process) if self.place.is_local() && self.state == ProcessState::Stopping => {
                 Self { pid: self.pid.filter(|_| os::process::is_alive(process)), ..self }
             }
+            _ if self.state == ProcessState::Unknown => self,
             Some(process) if self.place.is_local() && !os::process::is_alive(process) => {
                 let state = if self.state >= ProcessState::Draining {
                     ProcessState::Stopped
@@ -142,6 +155,9 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
             (Some(reported), _) => reported,
         };
         let label = Label::of(entry);
+        let image = fields::get(&entry.inputs, &["version", RESOLVED_IMAGE]);
+        let image = image.and_then(|it| ResolvedImage::deserialize(it).ok());
+        let (image, image_id) = image.map(|it| (it.name, it.id)).unzip();
         InstanceView {
             index: entry.address.index().unwrap_or(0),
             version: label.as_ref().map(Label::name),
@@ -154,6 +170,9 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
             host: place.address().name().to_owned(),
             place,
             id: None,
+            container: report.and_then(|report| report.container.clone()),
+            image,
+            image_id,
             endpoint: service::endpoint_of(entry),
             pid: process.as_ref().map(|process| process.pid),
             port: report.and_then(|report| report.port),
@@ -198,6 +217,9 @@ fn in_cluster(state: &State, service: &Address, place: &Place) -> Vec<InstanceVi
         host: place.address().name().to_owned(),
         place: place.clone(),
         id: Some(member.id.clone()),
+        container: None,
+        image: None,
+        image_id: None,
         endpoint: member.endpoint,
         pid: None,
         port: member.endpoint.map(|endpoint| endpoint.port()),
@@ -220,15 +242,21 @@ pub fn ready(instances: &[InstanceView]) -> usize {
     healthy.map(|instance| instance.index).collect::<BTreeSet<_>>().len()
 }
 
-/// Returns an instance's working directory, environment and user. The result contains secret values
-/// and must not be stored.
-pub async fn environment(stack: &Stack, instance: &Address) -> Result<Program> {
+/// Returns the command that opens a shell in an instance's container, or else runs `shell` with the
+/// instance's working directory, environment and user.
+pub async fn shell(stack: &Stack, instance: &Address, shell: &OsStr) -> Result<Command> {
     let state = State::load(&*stack.store, &keys::about(instance)).await?;
     let entry = (state.entry(instance).filter(|entry| stack.here.serves(&entry.place())))
         .ok_or_else(|| Error::Missing(format!("there is no {instance} on this machine")))?;
     let (inputs, index): (service::Instance, _) =
         (fields::parse(&entry.inputs).ok().zip(instance.index()))
             .ok_or_else(|| Error::Missing(format!("there is no {instance}")))?;
+    let folder = &stack.folder;
+    if inputs.version.image().is_some() {
+        let program = one_off::shell(folder, &entry.id());
+        return program.and_then(|it| it.interactive(folder)).map_err(Error::Failed);
+    }
     let vault = stack.vault(Reader::Agent).await?.with_applied_values(&entry.inputs);
-    Ok(inputs.launch(index).prepared(&stack.folder, &vault).map_err(Error::Failed)?.program)
+    let launch = inputs.launch(index).prepared(folder, &vault);
+    launch.and_then(|it| it.program.beside(folder, shell)).map_err(Error::Failed)
 }

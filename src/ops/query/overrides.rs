@@ -11,6 +11,7 @@ use crate::{
     },
     model::{Address, Difference, Record, Signature, Timestamp, fields},
     render::diff::shown,
+    runtime::container_spec::{self, IMAGE_ID, RESOLVED_IMAGE},
     store::{State, Stored},
 };
 
@@ -35,8 +36,10 @@ pub fn overrides<'a>(
         let defaults = kinds.get(record.address.kind()).map(|it| it.defaults(&record.manifest));
         let mut all = record.overrides(defaults.unwrap_or_default());
         all.retain(|it| it.field != service::COUNT || !autoscale::is_set(&record.spec));
+        container_spec::summarise(&mut all);
         all.into_iter().map(|Difference { field, from, to }| {
-            let Signature { by, at } = record.signature(&field);
+            let Signature { by, at } =
+                record.signature(if field == IMAGE_ID { RESOLVED_IMAGE } else { &field });
             let address = record.address.clone();
             Override { address, field, manifest: from, live: to, changed_by: by, changed_at: at }
         })
@@ -48,7 +51,8 @@ pub fn overrides<'a>(
 pub fn overridden(kinds: &Kinds, before: &State, after: &State) -> Vec<Override> {
     let lost = |live: Override| {
         let [old, new] = [before, after].map(|state| state.records.get(&live.address));
-        let edits = fields::diff(&old?.spec, &new?.spec);
+        let mut edits = fields::diff(&old?.spec, &new?.spec);
+        container_spec::summarise(&mut edits);
         let edit = edits.into_iter().find(|edit| fields::overlap(&edit.field, &live.field))?;
         Some(Override { manifest: edit.to, ..live })
     };

@@ -32,6 +32,7 @@ use crate::{
     engine::{Fault, ProviderCall},
     kinds::{balancer, route::RouteBinding},
     model::{Address, Id},
+    runtime::container::image,
     store::keys,
 };
 
@@ -75,6 +76,9 @@ pub enum RemoteRequest {
         spec: Box<balancer::Spec>,
         limit: Duration,
     },
+    Image(Box<image::Query>),
+    ListVolumes,
+    RemoveVolume(String),
     Logs(LogRequest),
     Monitor(monitor::Query),
     /// Runs an operator's command. `key` is the public key for the agent's messages.

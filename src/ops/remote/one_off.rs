@@ -11,7 +11,12 @@ use crate::{
         error::{Error, Result},
         lookup,
     },
-    runtime::spec,
+    os::launch::Program,
+    runtime::{
+        container::one_off::{self, Kind},
+        container_spec::RESOLVED_IMAGE,
+        spec,
+    },
     secrets::Reader,
     store::{State, Stored},
 };
@@ -75,6 +80,8 @@ pub(super) async fn command(
     // Secrets used only by the record's own command or health check are not needed here.
     inputs.retain(|field, _| {
         ["dir", "user", "env", "env_file", spec::ENV_FILE_DIGEST].contains(&field.as_str())
+            || ["on", "image", "build", RESOLVED_IMAGE, "volumes", "container"]
+                .contains(&field.as_str())
     });
     inputs.insert("command".to_owned(), vec![first.to_string_lossy()].into());
     let mut vault = stack.vault(reader).await?;
@@ -84,6 +91,14 @@ pub(super) async fn command(
     let provider = stack.kinds.provider(address.kind());
     let inputs = engine::revealed_inputs(provider, &vault, &inputs, false).map_err(failed)?;
     let program = task::program(&stack.folder, &inputs).map_err(failed)?;
+    if let Some(container) = task::container(&inputs).map_err(failed)? {
+        let words = argv.iter().map(|word| word.to_str().map(str::to_owned)).collect::<Option<_>>();
+        let argv =
+            words.ok_or_else(|| failed("a container's arguments must be UTF-8".to_owned()))?;
+        let program =
+            one_off::program(address, Program { argv, ..program }, container, Kind::Operator);
+        return program.interactive(&stack.folder).map_err(failed);
+    }
     if !stack.folder.root().join(&program.dir).is_dir() {
         return Err(failed(format!(
             "its working directory {} does not exist",

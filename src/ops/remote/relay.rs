@@ -215,7 +215,8 @@ impl Relay {
         }
     }
 
-    async fn call<T: DeserializeOwned>(
+    /// Runs a request on another machine, and passes its progress on.
+    pub async fn call<T: DeserializeOwned>(
         &self,
         place: &Place,
         (order, limit): (RemoteRequest, Duration),

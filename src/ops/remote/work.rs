@@ -23,6 +23,7 @@ use crate::{
     model::{Action, Address, InFlight, Operation, Place, Verb},
     ops::stack::Stack,
     os::clock,
+    runtime::container::{image, volumes},
     secrets::Reader,
     store::{Commit, Compare, Item, Mirror, Range, Result, Session, StoreError, Txn},
 };
@@ -103,6 +104,15 @@ pub async fn perform(
                 .map_err(String::from)?;
             Ok(Value::Null)
         }
+        RemoteRequest::Image(query) => {
+            let address = query.address.clone();
+            let note = |note: &str| progress.iter().for_each(|it| it.note(&address, note));
+            Ok(json!(Box::pin(image::resolve(folder, *query, &note)).await.map_err(String::from)?))
+        }
+        RemoteRequest::ListVolumes => Ok(json!(volumes::list(folder).await.map_err(String::from)?)),
+        RemoteRequest::RemoveVolume(name) => {
+            Ok(json!(volumes::remove(folder, &name).await.map_err(String::from)?))
+        }
         RemoteRequest::Monitor(query) => Ok(monitor::answer(folder, query, true).await?),
         RemoteRequest::Logs(_) | RemoteRequest::Exec { .. } => {
             Err("this request cannot be answered in one reply".to_owned().into())
@@ -132,8 +142,12 @@ pub async fn answer_call(stack: &Stack, session: &Session, item: Item) -> Result
             let own =
                 Operation::new(call.id, Verb::Agent, String::new(), String::new(), clock::now());
             let (progress, done) = (Progress::new(own, |_| ()), CancellationToken::new());
-            if let RemoteRequest::ProviderCall(provider_call) = &order {
-                progress.start(&provider_call.entry.address, Action::Run);
+            match &order {
+                RemoteRequest::ProviderCall(call) => {
+                    progress.start(&call.entry.address, Action::Run);
+                }
+                RemoteRequest::Image(query) => progress.start(&query.address, Action::Run),
+                _ => {}
             }
             let work = async {
                 let _done = done.clone().drop_guard();

@@ -14,6 +14,7 @@ use crate::{
             records,
         },
     },
+    runtime::container_spec::Container,
     store::{Range, State, Stored, keys},
 };
 
@@ -35,7 +36,8 @@ pub async fn confirm(
     let Some(Some(after)) = changes.get(address) else { return Ok(false) };
     let before = state.records.get(address).map(|record| &record.value);
     let kind = run.stack.kinds.provider(address.kind());
-    let mut question = protected_stop(run, before, after).await?;
+    let mut question =
+        protected_stop(run, before, after).await?.or_else(|| second_writer(before?, after));
     if !edit.is_count() {
         let writes = before.map(|before| writes(kind, edit, state, before, after)).transpose()?;
         // Drift is repaired only where the change has to write anyway.
@@ -187,6 +189,29 @@ async fn protected_stop(
         prompt: format!("{stopped} is protected. Stop all of its instances?"),
         preview: Preview::new(&Plan::default(), vec![step]),
     }))
+}
+
+/// Returns a prompt if a change gives a volume a second container that writes to it. One key could
+/// otherwise open a database's folder twice.
+fn second_writer(before: &Record, after: &Record) -> Option<Question> {
+    let shares = |record: &Record| service::count(&record.spec) as usize > record.places().len();
+    if after.address.kind() != service::KIND
+        || shares(before)
+        || !shares(after)
+        || after.manifest["instances"].as_u64() > Some(1)
+    {
+        return None;
+    }
+    let source = fields::parse::<Container>(&after.spec).ok()?.written_sources().next()?;
+    let step =
+        Step::of_record(&after.address, Action::Update, fields::diff(&before.spec, &after.spec));
+    Some(Question {
+        prompt: format!(
+            "Several instances of {} would write to {source}, which ruins a database. Go on?",
+            after.address
+        ),
+        preview: Preview::new(&Plan::default(), vec![step]),
+    })
 }
 
 /// Returns whether the change writes to the resource. Refuses to replace a protected one.

@@ -167,6 +167,20 @@ impl<'a> Run<'a> {
         self.announced.cancel();
     }
 
+    /// Runs work that may pull or build images. That can be cancelled, and is published once it starts.
+    pub async fn fetching<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut operation = self.progress.watch();
+        let publish = async {
+            drop(operation.wait_for(|it| !it.active.is_empty()).await);
+            self.announce();
+            self.cancel.cancelled().await;
+        };
+        tokio::select! {
+            result = work => result,
+            () = publish => Err(Error::Declined),
+        }
+    }
+
     pub fn asks(&self) -> bool {
         self.operator.is_asked()
     }

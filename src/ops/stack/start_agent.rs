@@ -157,10 +157,11 @@ impl AgentLauncher {
         program.may_use_low_ports = true;
         program.argv.extend(in_place.then(|| "--take-over".to_owned()));
         program.env.extend(variables);
-        let for_age = [user::CONFIG_VARIABLE, encrypted::KEY_VARIABLE];
+        let passed_on =
+            [user::CONFIG_VARIABLE, encrypted::KEY_VARIABLE, "DOCKER_HOST", "DOCKER_CONFIG"];
         program
             .env
-            .extend(for_age.iter().filter_map(|&it| Some((it.into(), std::env::var(it).ok()?))));
+            .extend(passed_on.iter().filter_map(|&it| Some((it.into(), std::env::var(it).ok()?))));
         program.env.extend(location.variables());
         let (child, _) =
             launch::start(&program, folder, &folder.agent_log(), |_| Ok(())).map_err(failed)?;

@@ -11,6 +11,7 @@ use crate::{
     kinds::{service::autoscale, var},
     model::{Address, Author, Change, OperationEvent, Outcome, Record, Verdict, fields, text},
     ops::query::history,
+    runtime::container_spec,
     store::{self, Commit, Compare, Item, Range, Session, State, Txn, keys},
 };
 
@@ -45,7 +46,9 @@ pub fn change(state: &State, address: &Address, after: Option<&Record>, author: 
     let serial = last.or(after.map(|record| record.serial)).unwrap_or(0).saturating_add(1);
     let both = before.zip(after);
     let edits = both.into_iter().flat_map(|(before, after)| {
-        fields::diff(&before.spec, &after.spec).into_iter().chain(after.vars_since(before))
+        let mut edits = fields::diff(&before.spec, &after.spec);
+        container_spec::summarise(&mut edits);
+        edits.into_iter().chain(after.vars_since(before))
     });
     Change {
         address: address.clone(),

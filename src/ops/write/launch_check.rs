@@ -17,6 +17,7 @@ use crate::{
     },
     os::{launch::Program, limits::cpu_refused, paths},
     runtime::{
+        container_spec::is_container,
         limits::{self, LimitFields},
         process::{EnvFile, EnvPaths, add_variables, launch_file},
     },
@@ -53,6 +54,7 @@ pub async fn check_limits<'a>(
 ) -> Result<()> {
     let limited: Vec<_> = records
         .filter(|it| limits::FIELDS.iter().any(|&field| it.spec.contains_key(field)))
+        .filter(|it| !is_container(&it.spec))
         .collect();
     if limited.is_empty() {
         return Ok(());
@@ -114,6 +116,7 @@ fn check_one(stack: &Stack, state: &State, record: &Record) -> Result<Vec<String
     let provider = stack.kinds.provider(record.address.kind());
     let mut inputs =
         resolve::predicted(provider, record, state, &resolve::Predictions::new()).inputs;
+    check_reloaded_mounts(stack, state, record, &inputs)?;
     inputs.remove("env_file");
     let mut program = task::program(&stack.folder, &inputs)?;
     if record.address.kind() == service::KIND && !record.places().iter().any(Place::is_cluster) {
@@ -122,6 +125,35 @@ fn check_one(stack: &Stack, state: &State, record: &Record) -> Result<Vec<String
     }
     let unset = add_env_file(stack, state, record, &mut program)?;
     program.check_size().map(|()| unset)
+}
+
+/// A container that mounts a single file keeps the old one when that is replaced, so a reload would
+/// succeed and change nothing.
+fn check_reloaded_mounts(
+    stack: &Stack,
+    state: &State,
+    record: &Record,
+    inputs: &Fields,
+) -> Result<(), String> {
+    let sources = |fields: &Fields| -> Vec<_> {
+        let listed = fields["volumes"].as_array().into_iter().flatten();
+        listed.filter_map(|it| Some(it.as_str()?.split_once(':')?.0.to_owned())).collect()
+    };
+    let (written, resolved) = (sources(&record.spec), sources(inputs));
+    let watched = record.spec["reload_on"].as_array().into_iter().flatten();
+    let watched = watched.filter_map(|it| state.records.get(&it.as_str()?.parse().ok()?));
+    for file in watched.filter(|it| it.address.kind() == file::KIND) {
+        let (address, path) =
+            (&file.address, stack.folder.resolve(fields::show(&file.spec["path"])));
+        if written.iter().any(|it| it.replace(' ', "") == format!("${{{{{address}.path}}}}"))
+            || resolved.iter().any(|it| stack.folder.resolve(it) == path)
+        {
+            return Err(format!(
+                "its container would not see a change to {address}, which it mounts as a single file; mount its folder instead, or use `restart_on`"
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn add_env_file(

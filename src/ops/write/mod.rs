@@ -5,6 +5,7 @@ pub mod batch;
 pub mod edit;
 pub mod environments;
 pub mod history_writer;
+pub mod images;
 pub mod launch_check;
 pub mod migration;
 pub mod records;

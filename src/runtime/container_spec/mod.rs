@@ -8,17 +8,23 @@ mod source;
 use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 pub use self::{
     mount::{Mount, MountSource},
     published::Published,
     source::{Build, ImageSource, Pull},
 };
-use crate::model::{Fields, Place, Span};
+use crate::model::{Difference, Fields, Place, Span, fields};
 
 /// The field in which trueup records the image that `image` or `build` gave. It is in the spec, so
 /// that the history has it and a rollback restores it.
 pub const RESOLVED_IMAGE: &str = "resolved_image";
+
+/// The name under which that image is shown to operators.
+pub const IMAGE_ID: &str = "image_id";
+
+pub const UNRESOLVED: &str = "its image has not been resolved; run `trueup apply`";
 
 /// The name by which a container reaches the machine that it runs on.
 pub const MACHINE_NAME: &str = "host.docker.internal";
@@ -30,6 +36,17 @@ pub fn is_container(spec: &Fields) -> bool {
         && !Place::named_in(spec).iter().any(Place::is_cluster)
 }
 
+/// Rewrites a URL on the machine's loopback, such as another record's `url`, so that it works in the
+/// container that `spec` describes.
+pub fn seen_from_container(spec: &Fields, output: Value) -> Value {
+    let has_own_network = is_container(spec) && spec["container"]["network"].is_null();
+    match output.as_str().and_then(|it| it.split_once("://127.0.0.1:")).filter(|_| has_own_network)
+    {
+        Some((scheme, rest)) => format!("{scheme}://{MACHINE_NAME}:{rest}").into(),
+        None => output,
+    }
+}
+
 /// Unset fields are left out, so that they change no fingerprint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -39,8 +56,8 @@ pub struct Container {
     pub resolved_image: Option<ResolvedImage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub entrypoint: Option<Vec<String>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub container_port: Option<u16>,
+    #[serde(rename = "container_port", skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -134,8 +151,24 @@ impl ResolvedImage {
     }
 }
 
-pub fn short_id(id: &str) -> String {
+fn short_id(id: &str) -> String {
     id.strip_prefix("sha256:").map_or(id.to_owned(), |hex| format!("{hex:.12}"))
+}
+
+/// Reduces the changes to a resolved image to that of its id, as [`IMAGE_ID`].
+pub fn summarise(edits: &mut Vec<Difference>) {
+    edits.retain_mut(|edit| {
+        let id = |side: &Option<Value>| match edit.field.strip_prefix(RESOLVED_IMAGE)? {
+            ".id" => side.as_ref()?.as_str().map(short_id),
+            "" => side.as_ref()?["id"].as_str().map(short_id),
+            _ => None,
+        };
+        let (from, to) = (id(&edit.from).map(Value::from), id(&edit.to).map(Value::from));
+        if from != to {
+            *edit = Difference { field: IMAGE_ID.to_owned(), from, to };
+        }
+        !fields::is_under(&edit.field, RESOLVED_IMAGE)
+    });
 }
 
 impl Container {
@@ -169,6 +202,12 @@ impl Container {
         let mounts =
             self.mounts().unwrap_or_else(|_| self.volumes.iter().filter_map(each).collect());
         mounts.into_iter().filter(Mount::is_exclusive)
+    }
+
+    /// Whether the two write to one volume or folder, or publish one port.
+    pub fn excludes(&self, other: &Self) -> bool {
+        self.written_sources().any(|own| other.written_sources().any(|it| it == own))
+            || self.publish.iter().any(|it| other.publish.contains(it))
     }
 
     /// Returns the volumes and folders that all instances write to, and that are not `concurrent`.

@@ -16,10 +16,10 @@ impl FromStr for Published {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parse = || {
-            let (ports, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
-            let mut parts = ports.rsplitn(3, ':');
-            let mut port = || Some(parts.next()?.parse::<NonZeroU16>().ok()?.get());
-            let (container_port, port) = (port()?, port()?);
+            let (mapping, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
+            let mut parts = mapping.rsplitn(3, ':');
+            let mut number = || Some(parts.next()?.parse::<NonZeroU16>().ok()?.get());
+            let (container_port, port) = (number()?, number()?);
             let ip = parts.next().map(|ip| ip.trim_matches(['[', ']']).parse()).transpose().ok()?;
             let is_udp = protocol == "udp";
             (is_udp || protocol == "tcp").then_some(Self { ip, port, container_port, is_udp })

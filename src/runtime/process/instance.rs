@@ -131,18 +131,11 @@ impl Instance for ProcessInstance {
 
     async fn reload(&self, reload: &Reload) -> bool {
         let Output { folder, id, .. } = &*self.output;
-        let is_due = |file: &LaunchFile| {
-            file.launch.reload.as_ref().is_none_or(|it| it.token != reload.token)
-        };
-        if !launch_file::read(folder, id).as_ref().is_some_and(is_due) {
+        if !launch_file::needs_reload(folder, id, reload) {
             return false;
         }
         self.process.signal_program(signal_named(&reload.signal)).await;
-        // If the agent dies here, the next one sends the signal again, which does less harm than none.
-        if let Some(mut file) = launch_file::read(folder, id) {
-            file.launch.reload = Some(reload.clone());
-            let _ = launch_file::write(folder, id, &file);
-        }
+        launch_file::note_reload(folder, id, reload);
         true
     }
 }

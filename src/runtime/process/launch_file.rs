@@ -3,11 +3,11 @@
 //! A launch file is complete before its process may run. It needs no fsync, because a power cut
 //! that loses the file also kills the process.
 
-use std::{fs, io, path::PathBuf};
+use std::{fs, io, net::IpAddr, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Launch;
+use super::{Launch, Reload};
 use crate::{
     logs::Output,
     model::{Address, EntryId, ProcessId},
@@ -32,6 +32,16 @@ pub struct LaunchFile {
     pub release: Vec<PathBuf>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cgroup: Option<Cgroup>,
+    /// The container that was last started. `process` is its first process.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<StartedContainer>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StartedContainer {
+    pub id: String,
+    pub name: String,
+    pub ip: Option<IpAddr>,
 }
 
 fn path(folder: &Folder, id: &EntryId) -> PathBuf {
@@ -45,6 +55,25 @@ fn load(folder: &Folder, path: PathBuf) -> Option<LaunchFile> {
 
 pub fn read(folder: &Folder, id: &EntryId) -> Option<LaunchFile> {
     load(folder, path(folder, id))
+}
+
+/// Whether the entry surely has no launch file, as opposed to one that cannot be read now.
+pub fn is_missing(folder: &Folder, id: &EntryId) -> bool {
+    folder.run().is_dir() && matches!(path(folder, id).try_exists(), Ok(false))
+}
+
+/// Whether the instance was not started with this reload's token, and has not had its signal.
+pub fn needs_reload(folder: &Folder, id: &EntryId, reload: &Reload) -> bool {
+    read(folder, id).is_some_and(|it| it.launch.reload.is_none_or(|it| it.token != reload.token))
+}
+
+/// If the agent dies before this, the next one sends the signal again, which does less harm than
+/// none.
+pub fn note_reload(folder: &Folder, id: &EntryId, reload: &Reload) {
+    if let Some(mut file) = read(folder, id) {
+        file.launch.reload = Some(reload.clone());
+        let _ = write(folder, id, &file);
+    }
 }
 
 fn files(folder: &Folder) -> impl Iterator<Item = PathBuf> {

@@ -5,7 +5,7 @@ mod env_file;
 mod http_check;
 mod instance;
 pub mod launch_file;
-mod pre_start;
+pub mod pre_start;
 mod probe;
 mod runtime;
 
@@ -16,7 +16,8 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     env_file::{EnvFile, EnvPaths, add_variables},
     http_check::HttpCheck,
-    probe::{Check, Probe, check_remote},
+    instance::{end_of, output_since},
+    probe::{Check, Probe, check_health, check_remote},
     runtime::ProcessRuntime,
 };
 use super::{
@@ -33,7 +34,7 @@ use crate::{
     secrets::Vault,
 };
 
-pub const SIGNALS: &[&str] = &["TERM", "INT", "QUIT", "HUP", "USR1", "USR2", "KILL"];
+pub const SIGNALS: &[&str] = &["TERM", "INT", "QUIT", "HUP", "USR1", "USR2", "WINCH", "KILL"];
 pub const RELOAD_SIGNALS: &[&str] = &["HUP", "USR1", "USR2", "WINCH", "INT", "QUIT", "TERM"];
 
 /// The default stop signal and timeout, on both machines and clusters.
@@ -118,7 +119,7 @@ impl Launch {
     /// Returns the launch with its `env_file` fixed to one version. `last` identifies the variables
     /// that it was last started with. If the store has no digest, as on a host, those count as the
     /// applied ones.
-    fn pinned(&self, folder: &Folder, last: Option<String>) -> Result<Self, String> {
+    pub fn pinned(&self, folder: &Folder, last: Option<String>) -> Result<Self, String> {
         let mut pinned = self.clone();
         if let Some(file) = &mut pinned.env_file {
             file.digest = file.digest.take().or(last);
@@ -135,7 +136,8 @@ impl Launch {
         }
     }
 
-    fn revealed(&self, vault: &Vault) -> Result<Self, String> {
+    /// Returns the launch with its secret values, but without reading its `env_file`.
+    pub fn revealed(&self, vault: &Vault) -> Result<Self, String> {
         let is_shell = |argv: &[String]| argv.len() == 3 && argv[..2] == SHELL;
         let checks_in_shell = self
             .probe

@@ -17,19 +17,25 @@ use crate::{
         process::Reach,
         run_command::{self, RunningCommand},
     },
+    runtime::container_spec::Container,
     secrets::Vault,
 };
 
-/// `launch` has its `env_file` pinned. The error has the secrets masked.
+/// `launch` has its `env_file` pinned. The error has the secrets masked. For a container,
+/// `in_container` returns the program that runs the command there.
 pub async fn run(
     (folder, writer): (&Folder, &Arc<LogWriter>),
     (address, launch): (&Address, &Launch),
     vault: &Vault,
+    in_container: impl FnOnce(Program, Container) -> Program,
 ) -> Result<(), String> {
     let prepared = launch.prepared(folder, vault)?;
     let Some(pre_start) = prepared.pre_start else { return Ok(()) };
     let mut program = Program { argv: pre_start.argv, ..prepared.program };
     launch.hide_secrets(&mut program, vault);
+    if let Some(container) = prepared.container {
+        program = in_container(program, container);
+    }
     run_command::kill_orphans(folder, address).await;
     let (log, mask) = (folder.log(address), vault.mask(Vec::new()));
     let start = instance::end_of(&log);

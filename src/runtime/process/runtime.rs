@@ -24,7 +24,7 @@ use crate::{
         limits::{self, Enforcer},
         process::{Process, Reach},
     },
-    runtime::{Instance, Runtime, StartError},
+    runtime::{Instance, Runtime, StartError, failure::Failure},
     secrets::Vault,
 };
 
@@ -52,6 +52,10 @@ impl ProcessRuntime {
             log_writer: Arc::new(LogWriter::new(folder, Vec::new())),
             log_trimmer: LogTrimmer::start(folder),
         }
+    }
+
+    pub fn log_writer(&self) -> &Arc<LogWriter> {
+        &self.log_writer
     }
 
     fn instance(
@@ -98,7 +102,16 @@ fn spawn(
         let started = Enforcer::start(&id.address.file_stem(), process, &launch.program.limits)?;
         let cgroup = enforcer.insert(started).cgroup().cloned();
         let (process, output) = (process.clone(), Some(output));
-        let file = LaunchFile { launch, process, home, output, env_digest, release, cgroup };
+        let file = LaunchFile {
+            launch,
+            process,
+            home,
+            output,
+            env_digest,
+            release,
+            cgroup,
+            container: None,
+        };
         launch_file::write(folder, id, &file)
     };
     let streams = Streams { input: Input::Endless, ..streams };
@@ -116,7 +129,8 @@ impl Runtime for ProcessRuntime {
     }
 
     fn list(&self) -> Vec<(EntryId, Launch)> {
-        launch_file::by_entry(&self.folder).into_iter().map(|(id, it)| (id, it.launch)).collect()
+        let all = launch_file::by_entry(&self.folder).into_iter();
+        all.map(|(id, it)| (id, it.launch)).filter(|(_, it)| it.container.is_none()).collect()
     }
 
     fn read(&self, id: &EntryId) -> Option<ProcessId> {
@@ -168,10 +182,11 @@ impl Runtime for ProcessRuntime {
         launch: &Launch,
         vault: &Vault,
         rereads_env: bool,
-    ) -> Result<(), String> {
+    ) -> Result<(), Failure> {
         let last = launch_file::read(&self.folder, id).filter(|_| !rereads_env);
         let pinned = launch.pinned(&self.folder, last.and_then(|file| file.env_digest))?;
-        pre_start::run((&self.folder, &self.log_writer), (&id.address, &pinned), vault).await
+        let logs = (&self.folder, &self.log_writer);
+        Ok(pre_start::run(logs, (&id.address, &pinned), vault, |program, _| program).await?)
     }
 
     async fn start(
@@ -206,7 +221,7 @@ impl Runtime for ProcessRuntime {
             os::blocking(move || spawn((&folder, &writer), (&id, launch), &secrets, env_digest));
         let masked = |error| match StartError::from(error) {
             StartError::Failed(why) => StartError::Failed(vault.mask(Vec::new()).text(&why)),
-            other @ StartError::PortTaken(..) => other,
+            other => other,
         };
         let gone = || StartError::Failed("exited immediately after starting".to_owned());
         let (process, enforcer) = started.await.map_err(masked)?;
@@ -218,7 +233,7 @@ impl Runtime for ProcessRuntime {
         launch: &Launch,
         process: &ProcessId,
         vault: &Vault,
-    ) -> Result<Option<String>, String> {
+    ) -> Result<Option<String>, Failure> {
         let warning = check_health(&self.folder, launch, process, vault).await?;
         // After a reboot, an agent without a cgroup starts the instance all the same.
         let is_unlimited = launch.program.limits.cpu.is_some() && !cgroup::limits_cpu_of(process);
@@ -230,8 +245,9 @@ impl Runtime for ProcessRuntime {
         }))
     }
 
-    fn remove(&self, id: &EntryId) {
+    async fn remove(&self, id: &EntryId, _: &Launch) -> Result<(), Failure> {
         let _ = launch_file::remove(&self.folder, id);
+        Ok(())
     }
 
     async fn close(&self) {

@@ -2,6 +2,8 @@
 
 pub mod api;
 pub mod clusters;
+pub mod docker;
+pub mod engine_relay;
 pub mod etcd;
 pub mod http;
 pub mod http2;
@@ -11,6 +13,7 @@ pub mod pebble;
 pub mod processes;
 mod project;
 pub mod proxy;
+pub mod registry;
 pub mod servers;
 pub mod site;
 mod terminal;

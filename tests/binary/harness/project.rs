@@ -19,6 +19,8 @@ use super::{
 
 pub struct Project {
     pub root: PathBuf,
+    /// Variables that every command gets.
+    pub env: BTreeMap<&'static str, String>,
     temporary: tempfile::TempDir,
 }
 
@@ -30,7 +32,7 @@ impl Project {
         let root = temporary.path().canonicalize().unwrap().join("deep".repeat(30)).join("my café");
         fs::create_dir_all(&root).unwrap();
         std::os::unix::fs::symlink(BINARY, root.join("trueup")).unwrap();
-        let project = Self { root, temporary };
+        let project = Self { root, env: BTreeMap::new(), temporary };
         project.write("trueup.toml", manifest);
         project
     }
@@ -91,6 +93,7 @@ impl Project {
             .args(line.split(' ').map(|word| word.replace('~', " ")))
             .current_dir(&self.root)
             .env("STRAY", "of the operator's shell")
+            .envs(&self.env)
             .stdin(Stdio::null())
             .stdout(output[0].try_clone().unwrap())
             .stderr(output[1].try_clone().unwrap())

@@ -22,8 +22,9 @@ use crate::{
     kinds::{Kinds, placement, service},
     model::{
         Address, Ask, Entry, Fields, Here, InFlight, Phase, Place, Record, Revision, StepReport,
-        StepState, StepStatus, Timestamp, secret_ref,
+        StepState, StepStatus, Timestamp, fields, secret_ref,
     },
+    runtime::container_spec::Container,
     store::{Compare, State, Stored, Txn, keys},
 };
 
@@ -211,6 +212,19 @@ impl Context<'_> {
             ours.flat_map(|record| self.kinds.claims(record)).collect()
         };
         held.iter().any(|port| self.lookups.claims.get_or_init(claims).contains(port))
+    }
+
+    /// Like [`Self::holds_needed_port`], for what only one container can have.
+    pub fn holds_needed_volume(&self, address: &Address) -> bool {
+        let running =
+            self.state.family(address).filter_map(|it| self.processes.get(it)?.instance.as_ref());
+        running.filter(|it| it.version.image().is_some()).any(|held| {
+            let wanted = self.state.records_of(service::KIND);
+            let wanted = wanted
+                .filter(|it| it.places().contains(&self.place) && service::desired(&it.spec) > 0);
+            let mut wanted = wanted.filter_map(|it| fields::parse::<Container>(&it.spec).ok());
+            wanted.any(|it| it.excludes(&held.version.fixed.container))
+        })
     }
 
     /// Allocates an automatic port, avoiding all records' fixed ports: a stopped service's port

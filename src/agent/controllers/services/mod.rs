@@ -5,6 +5,7 @@ mod autoscalers;
 mod comparisons;
 mod guard;
 mod instances;
+mod preflights;
 mod reloads;
 mod status;
 mod steps;
@@ -21,6 +22,7 @@ use self::{
     comparisons::Comparisons,
     guard::Guard,
     instances::{observe, update_in_place},
+    preflights::Preflights,
     reloads::Reloads,
     status::{Outcome, conclude},
     steps::Steps,
@@ -44,21 +46,33 @@ use crate::{
     },
     model::{Address, Entry, Fields, Phase, ProcessState, Record, Timestamp, fields},
     rollout::{self, Goal, Move, Verdict, VersionChoice},
-    runtime::spec::{self, Rollout},
+    runtime::{
+        container_spec::{UNRESOLVED, is_container},
+        spec::{self, Rollout},
+    },
     store::{Stored, Txn},
 };
 
 pub struct Services {
-    trials: HealthCheckTrials,
+    checks: Checks,
     clusters: Clusters,
     comparisons: Comparisons,
     autoscalers: Autoscalers,
 }
 
+/// What a new version has to pass before it is wanted.
+struct Checks {
+    trials: HealthCheckTrials,
+    preflights: Preflights,
+}
+
 impl Services {
     pub fn new(context: &Arc<SupervisorContext>, writer: &Arc<Writer>) -> Self {
         Self {
-            trials: Workers::new(&context.wake),
+            checks: Checks {
+                trials: Workers::new(&context.wake),
+                preflights: Workers::new(&context.wake),
+            },
             clusters: Clusters::new(context, writer),
             comparisons: Workers::new(&context.wake),
             autoscalers: Workers::new(&context.wake),
@@ -79,7 +93,7 @@ impl Controller for Services {
         if cx.place.is_cluster() {
             clusters::reconcile(cx, &mut self.clusters, address, out);
         } else {
-            reconcile(cx, &mut self.trials, address, out);
+            reconcile(cx, &mut self.checks, address, out);
         }
         autoscalers::reconcile(cx, &mut self.autoscalers, address, out);
     }
@@ -91,7 +105,8 @@ impl Controller for Services {
 
     fn workers(&mut self) -> Vec<&mut dyn WorkerSet> {
         vec![
-            &mut self.trials,
+            &mut self.checks.trials,
+            &mut self.checks.preflights,
             &mut self.clusters.workers,
             &mut self.comparisons,
             &mut self.autoscalers,
@@ -99,12 +114,7 @@ impl Controller for Services {
     }
 }
 
-fn reconcile(
-    cx: &mut Context,
-    trials: &mut HealthCheckTrials,
-    address: &Address,
-    out: &mut Reconciled,
-) {
+fn reconcile(cx: &mut Context, checks: &mut Checks, address: &Address, out: &mut Reconciled) {
     let state = cx.state;
     let record = state.records.get(address).map(|record| &record.value);
     if cx.place.is_host() && record.is_some() && state.entry(address).is_none() {
@@ -118,7 +128,7 @@ fn reconcile(
     let needed = record.map_or_else(|| cx.dependent(address), |_| None);
     let placed = record.filter(|record| record.places().contains(&cx.place));
     let desired = match placed {
-        Some(_) => desired(cx, trials, &state.records[address], &mut rollout_state),
+        Some(_) => desired(cx, checks, &state.records[address], &mut rollout_state),
         None => Err((Phase::Working, "being removed from this host".to_owned())),
     };
     let restarted = restart_of_good(placed, &desired, &rollout_state);
@@ -140,6 +150,7 @@ fn reconcile(
         // Its instances keep running until nothing depends on them.
         None if needed.is_some()
             && !cx.holds_needed_port(address)
+            && !cx.holds_needed_volume(address)
             && !cx.has_only_stuck_routes(address) =>
         {
             cx.instances(address).filter_map(|part| part.address.index()).collect()
@@ -314,13 +325,17 @@ fn put_on_trial(
 /// Returns the version as it runs in this place.
 fn version_of(cx: &Context, inputs: &Fields) -> Result<Version, String> {
     let mut version: Version = fields::parse(inputs)?;
+    // A container's command must never run on the machine itself.
+    if version.image().is_none() && (is_container(inputs) || version.fixed.command.is_none()) {
+        return Err(UNRESOLVED.to_owned());
+    }
     version.fixed.address = placement::address(cx.state, &cx.place);
     Ok(version)
 }
 
 fn desired(
     cx: &Context,
-    trials: &mut HealthCheckTrials,
+    checks: &mut Checks,
     record: &Stored<Record>,
     rollout_state: &mut RolloutState,
 ) -> Result<(Version, Fields), Blocker> {
@@ -335,13 +350,14 @@ fn desired(
             let (vault, good) =
                 (cx.processes.secrets().vault_for(&inputs), fields::of(&rollout_state.good));
             vault.check_urls(&inputs, &good, spec::syntax).map_err(failed)?;
+            preflights::pass(cx, &mut checks.preflights, (record, &version), rollout_state)?;
         }
         Some(good) if good.health.is_same_check(&version.health) => {
             rollout_state.refused = None;
         }
         Some(_) => trials::try_health_check(
             cx,
-            trials,
+            &mut checks.trials,
             (&record.address, &version),
             &mut rollout_state.refused,
         )?,

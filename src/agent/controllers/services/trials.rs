@@ -89,7 +89,8 @@ fn result(
         let vault = context.secrets.vault_for(&fields::of(&launch));
         let mut outcome = Ok(());
         for _ in 0..health.failures.min(MAX_TRIES) {
-            outcome = context.runtimes.of(&launch).probe(&launch, &process, &vault).await.map(drop);
+            let checked = context.runtimes.of(&launch).probe(&launch, &process, &vault).await;
+            outcome = checked.map(drop).map_err(String::from);
             if outcome.is_ok() {
                 break;
             }

@@ -11,7 +11,7 @@ use crate::{
     engine::{Plan, RunPolicy, Step, graph},
     kinds::{Checked, http, script, service},
     manifest::relations,
-    model::{Address, Author, Record, fields, text},
+    model::{Address, Author, Record, Verb, fields, text},
     ops::{
         plan::{preview::Preview, reads},
         query::history,
@@ -22,7 +22,7 @@ use crate::{
         },
         write::{
             batch::{Changes, Committed},
-            edit, records,
+            edit, images, records,
             secrets::{self, SecretRecorder},
             staging::Staged,
         },
@@ -159,6 +159,8 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<PreparedRollback> {
     let mut staged = Staged::new(kinds, (&state, state.revision), changes, &run.author());
     edit::refuse(staged.problems.clone())?;
     staged.fill_in_restored(run.store(), &state).await?;
+    let by = (Verb::Rollback, &run.progress);
+    run.fetching(images::resolve_changed(run.stack, &state, &mut staged.changes, by)).await?;
     // Include all affected records, so that this rollback finishes an interrupted one.
     let touched = reversals.keys().map(|&address| address.clone()).collect();
     staged.reach.extend(graph::with_dependents(touched, state.needs()));
