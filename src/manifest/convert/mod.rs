@@ -1,11 +1,11 @@
 //! Creates a first manifest from another tool's file. Anything that cannot be converted is reported
 //! in a note, and no value from `.env` is copied into a command, a variable or a note.
 
-mod compose;
 mod crontab;
 mod dollars;
 mod foreman;
 mod ports;
+mod process_compose;
 mod procfile;
 mod supervisord;
 #[cfg(test)]
@@ -42,7 +42,7 @@ const MAX_PASSES: usize = 8;
 
 /// Files next to the converted one that the other tool would also read.
 const PROCFILE_COMPANIONS: &[&str] = &[".overmind.env"];
-const COMPOSE_COMPANIONS: &[&str] = &[
+const PROCESS_COMPOSE_COMPANIONS: &[&str] = &[
     "process-compose.override.yaml",
     "process-compose.override.yml",
     "compose.override.yaml",
@@ -109,7 +109,7 @@ fn convert_processes(folder: &Folder, shown: &Path, text: &str) -> Result<Conver
         || text.lines().any(|line| line.trim_end() == "processes:");
     let context = SourceContext::of(folder, shown.parent().unwrap_or(Path::new("")), !is_yaml)?;
     let (converted, companions) = if is_yaml {
-        (compose::convert(text, &context), COMPOSE_COMPANIONS)
+        (process_compose::convert(text, &context), PROCESS_COMPOSE_COMPANIONS)
     } else {
         (procfile::convert(text, &context), PROCFILE_COMPANIONS)
     };

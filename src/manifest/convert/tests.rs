@@ -89,7 +89,9 @@ fn a_procfile_is_carried_over_and_the_rest_is_named() {
 
 #[test]
 fn a_compose_file_is_carried_over_and_the_rest_is_named() {
-    insta::assert_snapshot!(checked(&compose::convert(COMPOSE, &context()).unwrap()).unwrap());
+    insta::assert_snapshot!(
+        checked(&process_compose::convert(COMPOSE, &context()).unwrap()).unwrap()
+    );
 }
 
 #[test]
@@ -109,7 +111,7 @@ fn yaml_scalars_stay_as_they_are_spelled() {
     });
     assert_eq!(
         json!(
-            compose::convert(
+            process_compose::convert(
                 text,
                 &SourceContext { env_files: Vec::new(), dotenv: None, ..context() }
             )
@@ -125,7 +127,7 @@ fn yaml_scalars_stay_as_they_are_spelled() {
 fn a_variable_whose_value_changes_is_reported() {
     let text =
         "processes: {a: {command: 'x $QUEUE $MY_PC_REPLICA_NUM B=$B', environment: [QUEUE=own]}}";
-    let notes = compose::convert(text, &context()).unwrap().notes;
+    let notes = process_compose::convert(text, &context()).unwrap().notes;
     assert!(notes[0].message.starts_with("$QUEUE now has the process's own value"), "{notes:?}");
     assert!(notes[1].message.starts_with("uses $B, $MY_PC_REPLICA_NUM;"), "{notes:?}");
 }
@@ -134,7 +136,8 @@ fn a_variable_whose_value_changes_is_reported() {
 fn a_file_in_another_folder_keeps_its_paths() {
     let context =
         SourceContext { dir: "app".into(), env_files: vec!["app/.env".into()], ..context() };
-    let converted = compose::convert("processes: {a: {command: x, working_dir: b}}", &context);
+    let converted =
+        process_compose::convert("processes: {a: {command: x, working_dir: b}}", &context);
     let spec = json!({ "command": "x", "dir": "app/b", "env_file": "app/.env" });
     assert_eq!(json!(converted.unwrap().tables[0].1), spec);
     let spec =
@@ -145,7 +148,7 @@ fn a_file_in_another_folder_keeps_its_paths() {
 #[test]
 fn unsupported_settings_are_reported_and_the_rest_is_converted() {
     let procfile = |text| procfile::convert(text, &context());
-    let compose = |text| compose::convert(text, &context());
+    let compose = |text| process_compose::convert(text, &context());
     for (converted, note) in [
         (procfile("a: x\n\na: y"), "line 3 overrides line 1"),
         (procfile("a: x\nb: x \\\n  --more"), "line 2 ends in `\\`"),
@@ -174,7 +177,7 @@ fn a_probed_port_goes_to_the_process_that_listens_there_and_changes_no_port_vari
     let probe = "readiness_probe: {http_get: {port: 9000}}";
     let specs = |processes: String| {
         let converted =
-            compose::convert(&format!("processes: {{{processes}}}"), &context()).unwrap();
+            process_compose::convert(&format!("processes: {{{processes}}}"), &context()).unwrap();
         checked(&converted).unwrap();
         converted.tables.into_iter().map(|(_, spec)| json!(spec)).collect::<Vec<_>>()
     };
@@ -202,7 +205,7 @@ fn fuzzed_procfiles_give_a_manifest_with_every_process_or_a_refusal() {
 #[test]
 fn fuzzed_compose_files_never_leak_a_dotenv_value() {
     fuzz::run(&[COMPOSE], |text| {
-        let Ok(converted) = compose::convert(text, &context()) else { return false };
+        let Ok(converted) = process_compose::convert(text, &context()) else { return false };
         assert!(!converted.text("it").contains("hunter2"));
         checked(&converted).is_ok()
     });
