@@ -1,12 +1,11 @@
 //! The `init` command.
 
-use std::path::Path;
-
 use serde_json::json;
 
 use super::{exit::Exit, options::Options, output};
 use crate::{
     kinds::service,
+    manifest::convert::COMPOSE_FILES,
     model::{Fields, fields, text},
     ops::{
         Error, Result,
@@ -16,16 +15,18 @@ use crate::{
     render::Severity,
 };
 
-/// Files that `init` suggests converting if it finds one and `--from` was not given.
+/// Files that `init` suggests converting if it finds one and `--from` was not given, besides
+/// Compose's.
 const CONVERTIBLE: [&str; 5] =
     ["Procfile", "process-compose.yaml", "process-compose.yml", "supervisord.conf", "crontab"];
 
 #[derive(clap::Args)]
 pub struct Init {
-    /// A Procfile, process-compose.yaml, supervisord.conf or crontab to convert, or a cluster to
-    /// attach to: `nomad`, a Nomad URL, or `kubernetes`
+    /// A compose.yaml, Procfile, process-compose.yaml, supervisord.conf or crontab to convert, or a
+    /// cluster to attach to: `nomad`, a Nomad URL, or `kubernetes`. Repeat it to lay one Compose
+    /// file over another
     #[arg(long, value_name = "SOURCE", value_hint = clap::ValueHint::FilePath)]
-    from: Option<String>,
+    from: Vec<String>,
     /// The cluster namespace to read [default: the one that `nomad` or `kubectl` would use]
     #[arg(long, value_name = "NAME", requires = "from")]
     namespace: Option<String>,
@@ -37,7 +38,8 @@ pub struct Init {
 impl Init {
     /// Returns the cluster's spec if `--from` names a cluster.
     fn cluster(&self) -> Option<Fields> {
-        let (kind, address) = match self.from.as_deref()? {
+        let [only] = &self.from[..] else { return None };
+        let (kind, address) = match only.as_str() {
             "nomad" => ("nomad", None),
             "kubernetes" | "k8s" => ("kubernetes", None),
             url if url.starts_with("http://") || url.starts_with("https://") => {
@@ -59,7 +61,7 @@ pub async fn init(options: &Options, args: Init) -> Result<Exit> {
         Some(_) => options.folder()?,
         None => Folder::at(".".as_ref()).map_err(super::failed)?,
     };
-    let (written, next) = match (args.cluster(), &args.from) {
+    let (written, next) = match (args.cluster(), args.from.split_first()) {
         (Some(spec), _) => (
             init::from_cluster(&folder, &spec).await?,
             "The services are attached: `trueup apply` adopts their current counts.".to_owned(),
@@ -69,12 +71,20 @@ pub async fn init(options: &Options, args: Init) -> Result<Exit> {
                 "--namespace and --context apply only when --from names a cluster".to_owned(),
             ));
         }
-        (None, Some(file)) => (
-            init::from_file(&folder, Path::new(file))?,
-            "Nothing has been run. Review the manifest, then run `trueup apply`.".to_owned(),
-        ),
+        (None, Some((file, more))) => {
+            let written = init::from_file(&folder, file, more)?;
+            let mut next =
+                "Nothing has been run. Review the manifest, then run `trueup apply`.".to_owned();
+            if written.is_from_compose {
+                next += "\nIf Compose runs this stack, first run `docker compose down`, without -v, which keeps the data.";
+            }
+            (written, next)
+        }
         (None, None) => {
-            let found = CONVERTIBLE.iter().find(|name| folder.root().join(name).is_file());
+            let found = COMPOSE_FILES
+                .iter()
+                .chain(&CONVERTIBLE)
+                .find(|name| folder.root().join(name).is_file());
             let hint = found.map(|name| {
                 format!(
                     "\nTo start from {name}, remove {MANIFEST} and run `trueup init --from {name}`."
@@ -91,7 +101,7 @@ pub async fn init(options: &Options, args: Init) -> Result<Exit> {
 fn print_result(
     options: &Options,
     folder: &Folder,
-    Written { records, notes }: &Written,
+    Written { records, notes, .. }: &Written,
     next: &str,
 ) {
     if options.json {

@@ -1,9 +1,12 @@
 //! Creates a first manifest from another tool's file. Anything that cannot be converted is reported
-//! in a note, and no value from `.env` is copied into a command, a variable or a note.
+//! in a note, and no secret from `.env` is copied into a command, a variable or a note.
 
+mod compose;
 mod crontab;
 mod dollars;
 mod foreman;
+mod invalid;
+mod layout;
 mod ports;
 mod process_compose;
 mod procfile;
@@ -14,6 +17,7 @@ mod yaml;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    env,
     fmt::{Display, Write},
     path::{Path, PathBuf},
 };
@@ -21,7 +25,8 @@ use std::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{ManifestError, parse, table};
+pub use self::compose::FILES as COMPOSE_FILES;
+use super::{parse, table};
 use crate::{
     kinds::{Kinds, service},
     model::{
@@ -61,7 +66,11 @@ pub struct Conversion {
     name: Option<String>,
     pub tables: Vec<(Address, Fields)>,
     pub notes: Vec<Note>,
+    /// The passwords that were taken out of the source, which `.env` must get.
+    pub secrets: Variables,
     taken: BTreeSet<String>,
+    /// The source's `file:line` for records and fields, by their dotted names.
+    lines: BTreeMap<String, String>,
 }
 
 /// The folder and environment files around the file being converted.
@@ -78,11 +87,29 @@ struct SourceContext {
     foreman: foreman::Options,
 }
 
-/// Converts `file`. Returns the conversion and the text of a valid manifest.
-pub fn convert(folder: &Folder, file: &Path) -> Result<(Conversion, String), String> {
+/// Converts `file`, with the Compose files in `more` laid over it. Returns the conversion and the
+/// text of a valid manifest.
+pub fn convert(
+    folder: &Folder,
+    file: &Path,
+    more: &[PathBuf],
+) -> Result<(Conversion, String), String> {
     let shown = file.strip_prefix(folder.root()).unwrap_or(file);
     let text = text_file::read(file, MAX_FILE_BYTES)
         .map_err(|error| format!("cannot read {}: {}", shown.display(), root_cause(&error)))?;
+    if compose::is_compose(&text, file) {
+        let shell = env::vars_os()
+            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        let (mut converted, origin) = compose::convert(folder, file, more, &shell.collect())?;
+        let manifest = converted.valid_text(folder, &origin)?;
+        return Ok((converted, manifest));
+    }
+    if !more.is_empty() {
+        return Err(format!(
+            "{} is not a Compose file, and only those can be combined",
+            shown.display()
+        ));
+    }
     let located = |why| format!("{}: {why}", shown.display());
     let mut converted = if supervisord::is_config(&text) {
         supervisord::convert(&text, file, folder).map_err(located)?
@@ -128,7 +155,15 @@ fn env_file_field(files: &[String]) -> Option<(String, Value)> {
     (!files.is_empty()).then(|| ("env_file".to_owned(), value))
 }
 
+fn is_container(spec: &Fields) -> bool {
+    spec.contains_key("image") || spec.contains_key("build")
+}
+
 impl Conversion {
+    pub fn has_containers(&self) -> bool {
+        self.tables.iter().any(|(_, spec)| is_container(spec))
+    }
+
     /// Returns the manifest text after dropping, with a note, whatever fails validation.
     fn valid_text(&mut self, folder: &Folder, origin: &str) -> Result<String, String> {
         let kinds = Kinds::new(folder);
@@ -140,37 +175,6 @@ impl Conversion {
         let notes =
             self.notes.iter().rev().take(20).map(|it| format!("\n{}: {}", it.subject, it.message));
         Err(format!("cannot convert {origin} to a valid manifest:{}", notes.collect::<String>()))
-    }
-
-    fn leave_out(&mut self, mistakes: &[ManifestError]) {
-        let mut places = BTreeMap::<_, Vec<_>>::new();
-        for ManifestError { subject, message, .. } in mistakes {
-            let Some(subject) = subject else { continue };
-            self.note(subject, format!("left out: {message}"));
-            let mut path = subject.splitn(4, '.');
-            let address =
-                path.next().zip(path.next()).and_then(|(kind, name)| Address::new(kind, name).ok());
-            places
-                .entry(address)
-                .or_default()
-                .push((path.next().unwrap_or("command"), path.next()));
-        }
-        self.tables.retain_mut(|(address, spec)| {
-            let places = places.remove(&Some(address.clone())).unwrap_or_default();
-            let mut needs = spec["depends_on"].as_array().cloned().unwrap_or_default();
-            for &(field, inner) in &places {
-                let need = inner.and_then(|at| needs.get_mut(at.parse::<usize>().ok()?));
-                match (field, need, inner) {
-                    ("depends_on", Some(need), _) => *need = Value::Null,
-                    ("env", _, Some(name)) => fields::set(spec, &[field, name], None),
-                    _ => drop(spec.remove(field)),
-                }
-            }
-            needs.retain(|need| !need.is_null());
-            fields::set(spec, &["depends_on"], (!needs.is_empty()).then(|| needs.into()));
-            // Without its schedule, a task would run at the first apply.
-            spec.contains_key("command") && places.iter().all(|&(field, _)| field != "schedule")
-        });
     }
 
     fn note(&mut self, subject: impl Display, message: impl Into<String>) {
@@ -235,7 +239,8 @@ impl Conversion {
             let _ = writeln!(text, "\nname = {}", toml::Value::from(&**name));
         }
         for (address, spec) in &self.tables {
-            text = text + "\n" + &table::write(address, spec);
+            let write = if is_container(spec) { layout::write } else { table::write };
+            text = text + "\n" + &write(address, spec);
         }
         text
     }

@@ -1,12 +1,13 @@
 //! The `init` operation: writes a first manifest. It runs nothing, changes nothing in a cluster and
-//! overwrites no file.
+//! overwrites no file. It only adds to `.env` the passwords that it takes out of a Compose file.
 
 use std::{
     collections::BTreeSet,
     fmt::Display,
     fs::{self, File},
-    io::Write,
-    path::Path,
+    io::{self, Read, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::PathBuf,
 };
 
 use serde_json::json;
@@ -23,39 +24,76 @@ use crate::{
     ops::stack::error::{Error, Result},
     os::{Folder, MANIFEST, paths},
     runtime::cluster::{Running, connect, settings_from_env},
-    secrets::Vault,
+    secrets::{
+        Vault,
+        dotenv::{self, Variables},
+    },
 };
 
 const STARTER: &str = include_str!("../../../assets/starter.toml");
 
+#[derive(Default)]
 pub struct Written {
     pub records: Vec<Address>,
     pub notes: Vec<Note>,
+    pub is_from_compose: bool,
 }
 
 pub fn starter(folder: &Folder) -> Result<Written> {
     refuse_if_manifest_exists(folder)?;
     write(folder, STARTER)?;
     let records = Manifest::load(folder, &Kinds::new(folder))?.specs.into_keys().collect();
-    Ok(Written { records, notes: Vec::new() })
+    Ok(Written { records, ..Written::default() })
 }
 
-/// Converts `file` to a manifest. A relative path is looked up in the project folder first.
-pub fn from_file(folder: &Folder, file: &Path) -> Result<Written> {
+/// Converts `file` to a manifest, with the Compose files in `more` laid over it.
+pub fn from_file(folder: &Folder, file: &str, more: &[String]) -> Result<Written> {
     refuse_if_manifest_exists(folder)?;
-    let inside = Some(folder.root().join(file)).filter(|path| path.exists());
-    let Some(found) = inside.or_else(|| file.canonicalize().ok()) else {
-        let takes = "a Procfile, a process-compose.yaml, a supervisord.conf, a crontab, `nomad`, a Nomad URL, or `kubernetes`";
-        return Err(Error::Invalid(format!(
-            "there is no {}; --from takes {takes}",
-            file.display()
-        )));
-    };
-    let (converted, text) =
-        convert::convert(folder, &paths::tidy(&found)).map_err(Error::Invalid)?;
+    let file = find(folder, file)?;
+    let more = more.iter().map(|file| find(folder, file)).collect::<Result<Vec<_>>>()?;
+    let (converted, text) = convert::convert(folder, &file, &more).map_err(Error::Invalid)?;
     write(folder, &text)?;
+    add_secrets(folder, &converted.secrets).map_err(|error| {
+        // The manifest is no use without them, and it would be in the way of another try.
+        drop(fs::remove_file(folder.manifest()));
+        Error::Failed(format!("cannot add to {}: {}", folder.dotenv_name(), root_cause(&error)))
+    })?;
+    let is_from_compose = converted.has_containers();
     let records = converted.tables.into_iter().map(|(address, _)| address).collect();
-    Ok(Written { records, notes: converted.notes })
+    Ok(Written { records, notes: converted.notes, is_from_compose })
+}
+
+/// A relative path is looked up in the project folder first.
+fn find(folder: &Folder, file: &str) -> Result<PathBuf> {
+    let inside = Some(folder.root().join(file)).filter(|path| path.exists());
+    let found = inside.or_else(|| fs::canonicalize(file).ok()).ok_or_else(|| {
+        let takes = "a compose.yaml, a Procfile, a process-compose.yaml, a supervisord.conf, a crontab, `nomad`, a Nomad URL, or `kubernetes`";
+        Error::Invalid(format!("there is no {file}; --from takes {takes}"))
+    })?;
+    Ok(paths::tidy(&found))
+}
+
+/// Appends to `.env`, in a form that Compose reads in the same way.
+fn add_secrets(folder: &Folder, secrets: &Variables) -> io::Result<()> {
+    if secrets.is_empty() {
+        return Ok(());
+    }
+    let mut file =
+        File::options().read(true).append(true).create(true).mode(0o600).open(folder.dotenv())?;
+    let mut before = String::new();
+    file.read_to_string(&mut before).map_err(|_| io::Error::other("save it as UTF-8"))?;
+    let mut lines = if before.is_empty() { vec![] } else { vec![String::new()] };
+    lines.extend((!before.is_empty() && !before.ends_with('\n')).then(String::new));
+    lines.push("# Passwords from the Compose file, added by `trueup init`.".to_owned());
+    for (name, value) in secrets {
+        let is_plain = value.chars().all(|c| c.is_ascii_alphanumeric() || "_-./+=".contains(c));
+        lines.push(format!(
+            "{name}={}",
+            if is_plain { value.clone() } else { dotenv::written(value) }
+        ));
+    }
+    let written = file.write_all((lines.join("\n") + "\n").as_bytes());
+    written.inspect_err(|_| drop(file.set_len(before.len() as u64)))
 }
 
 /// Writes a manifest that attaches to the workloads in the cluster whose spec is `given`.
@@ -95,7 +133,7 @@ pub async fn from_cluster(folder: &Folder, given: &Fields) -> Result<Written> {
         records.push(own);
     }
     write(folder, &text)?;
-    Ok(Written { records, notes: Vec::new() })
+    Ok(Written { records, ..Written::default() })
 }
 
 fn invalid(error: impl Display) -> Error {
