@@ -10,7 +10,7 @@
 //! | [`manifest`] | turns files into records |
 //! | [`kinds`] | one module for each kind of record |
 //! | [`drivers`] | clients for load balancers |
-//! | [`runtime`] | runs instances: processes, Nomad, Kubernetes |
+//! | [`runtime`] | runs instances: processes, containers, Nomad, Kubernetes |
 //! | [`schema`], [`render`] | field definitions and validation; shared text and diffs |
 //! | [`monitor`] | traffic figures, events and causes, and the archive of them |
 //! | [`engine`] | plans, executes and journals steps, and refreshes |

@@ -7,6 +7,7 @@
 )]
 
 mod console;
+mod containers;
 mod fan_out;
 mod files;
 mod growth;
@@ -44,6 +45,8 @@ enum Work {
     /// Scaling from 1 to 100 processes and back, and idling, compared with pm2, supervisord and
     /// Nomad
     Processes,
+    /// Scaling from 1 to 20 containers, and an update under load, compared with Docker Compose
+    Containers,
     /// The agent with up to 1,000 routes, and with a chain of up to 1,000 services
     Growth,
     /// The console's start-up time, memory and idle CPU, compared with k9s
@@ -94,6 +97,7 @@ fn main() -> ExitCode {
             Work::OneRecord => one_record::run(&mut report),
             Work::FanOut => fan_out::run(&mut report),
             Work::Processes => supervision::run(&mut report, peers),
+            Work::Containers => containers::run(&mut report, peers),
             Work::Growth => growth::run(&mut report),
             Work::Console => console::start_up(&mut report, peers),
             Work::Latency => console::latency(&mut report),

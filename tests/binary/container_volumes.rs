@@ -1,6 +1,8 @@
 //! Volumes keep their data, and have one writer.
 
-use crate::harness::{Project, Terminal, docker::Docker, wait_until};
+use std::process::Command;
+
+use crate::harness::{Project, Terminal, docker::Docker, etcd::Etcd, wait_until};
 
 /// Like a database, it holds a lock in its folder, and takes a moment to shut down.
 const DB: &str = r#"
@@ -54,6 +56,8 @@ fn data_in_a_folder_of_the_machine_or_in_the_images_own_volume_is_as_safe() {
     project.image("1", "two", &["VOLUME /data"]);
     project.run("apply --yes").exits(0);
     assert_eq!(starts(&project, "db"), "start start");
+    project.edit_manifest("service.db", "service.renamed");
+    project.run("plan").exits(0).says("nothing will mount the data that service.db has in /data");
     project.run("set db port=auto rollout.canary=1").exits(2).says("would write to /data together");
 }
 
@@ -61,9 +65,7 @@ fn data_in_a_folder_of_the_machine_or_in_the_images_own_volume_is_as_safe() {
 #[ignore = "needs a container engine"]
 fn a_volume_from_compose_is_used_once_compose_lets_go_and_is_never_removed() {
     let project = Docker::new(DB);
-    project.docker(
-        "volume create --label test=IMAGE --label com.docker.compose.project=IMAGE IMAGE_data",
-    );
+    project.docker("volume create --label com.docker.compose.project=IMAGE IMAGE_data");
     project.docker("run -d --name IMAGE-old -v IMAGE_data:/data IMAGE:1");
     project
         .try_docker(&[
@@ -132,4 +134,55 @@ fn a_second_writer_is_asked_about() {
     assert_eq!(starts(&project, "db"), "start");
     project.run("scale db 2 --yes").exits(0);
     wait_until("both have started", || starts(&project, "db") == "start twice start");
+}
+
+#[test]
+#[ignore = "needs a container engine"]
+fn a_copy_of_the_folder_leaves_the_originals_containers_and_volumes_alone() {
+    let project = Docker::applied(DB);
+    let (pids, copy) = (project.pids(), Project::empty());
+    assert!(
+        Command::new("cp")
+            .arg("-a")
+            .arg(project.root.join("."))
+            .arg(&copy.root)
+            .status()
+            .unwrap()
+            .success()
+    );
+    copy.run("run db -- true").exits(125);
+    copy.run("apply --yes").exits(0);
+    assert_eq!((project.containers().len(), project.volumes().len()), (2, 2));
+    copy.run("destroy --volumes --yes").exits(0);
+    assert_eq!((project.pids(), &*starts(&project, "db")), (pids, "start"));
+}
+
+#[test]
+#[ignore = "needs a container engine"]
+fn a_volume_that_passes_to_another_service_has_one_writer() {
+    let db = DB.replace("\"data:", "\"${{ var.volume }}:");
+    let project = Docker::applied(&format!("[vars]\nvolume = 'data'\n{db}"));
+    project.run("scale db 2").exits(2).says("write to volume data");
+    let without = db.replace("${{ var.volume }}:/data", "other:/data:concurrent");
+    project.set_manifest(&format!(
+        "[vars]\nvolume = 'data'\n{without}{}",
+        db.replace("service.db", "service.next")
+    ));
+    project.run("apply --yes").exits(0);
+    assert_eq!(starts(&project, "next"), "start start");
+}
+
+#[test]
+#[ignore = "needs etcd and a container engine"]
+fn a_service_that_gets_a_host_in_its_own_folder_has_one_writer() {
+    let (etcd, project) = (Etcd::of(1), Docker::new(""));
+    let head = format!("store = '{}'\n", etcd.url());
+    project.set_manifest(&format!("{head}{DB}"));
+    project.run("apply --yes").exits(0);
+    let _agent = project.start("agent --host a --take-over");
+    wait_until("the host's agent is up", || project.read(".trueup/host").is_some());
+    project.set_manifest(&format!("{head}{DB}on = ['host.a']\n[host.a]\naddress = '127.0.0.2'"));
+    project.run("apply --yes").exits(0).says("volumes do not move with service.db");
+    project.wait_until_healthy("db", 1);
+    assert_eq!(starts(&project, "db"), "start start");
 }

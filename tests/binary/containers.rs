@@ -57,6 +57,10 @@ fn mistakes_in_container_fields_are_named() {
             "image = 'a'\nport = 'auto'\nvolumes = ['a:/a']\nrollout = { canary = 1 }",
             "option `concurrent`",
         ),
+        (
+            "image = 'a'\nvolumes = ['a:/a']\nautoscale = { cpu = 70 }\nmax_instances = 2",
+            "that write to volume a",
+        ),
         ("image = 'a'\ncontainer = { labels = { 'trueup.owner' = 'me' } }", "set by trueup"),
         (
             "image = 'a'\ncontainer_port = 80\ncontainer = { network = 'host' }",
@@ -118,6 +122,11 @@ fn a_canary_runs_beside_the_old_containers_until_it_is_promoted() {
 fn a_published_port_with_nothing_behind_it_is_not_healthy() {
     let project = Docker::applied(WEB);
     project.run("set web rollout.timeout=2s").exits(0);
+    project
+        .run("set web container_port=81 health.command=true")
+        .exits(1)
+        .says("nothing listens on port 81");
+    project.run("rollback web").exits(0);
     project.run("set web command=sleep~1000").exits(1).says("nothing listens on port 8000");
     project
         .run("set web command=httpd~-f~-p~127.0.0.1:8000")
@@ -368,4 +377,28 @@ fn further_ports_are_published_on_loopback_unless_an_address_is_given() {
     let open: BTreeSet<_> =
         addresses.into_iter().filter(|it| TcpStream::connect(it).is_ok()).collect();
     assert_eq!(open, [addresses[0], addresses[3]].into());
+}
+
+#[test]
+#[ignore = "needs a container engine"]
+fn the_stop_signal_reaches_the_program_behind_a_shell_command() {
+    let service = |name: &str, command: &str| {
+        format!(
+            "[service.{name}]\nimage = 'IMAGE:1'\ncommand = '{command}'\nvolumes = ['./server:/server:ro']\nrollout = {{ min_healthy = '0s' }}\n"
+        )
+    };
+    let project = Docker::new(
+        &(service("secret", "sh /server ${{ secret.TOKEN }}")
+            + &service("chain", "cd / && sh /server; echo next")),
+    );
+    project.write(".env", "TOKEN=hunter2hunter2");
+    project.write("server", "trap 'echo reloaded' HUP; trap 'usleep 300000; echo saved; exit' TERM; echo up; while :; do usleep 50000; done");
+    project.run("apply --yes").exits(0);
+    for name in ["secret", "chain"] {
+        let log = || project.run(&format!("logs {name}")).out;
+        wait_until("it is up", || log().contains("up"));
+        project.run(&format!("reload {name}")).exits(0);
+        project.run(&format!("stop {name}")).exits(0);
+        assert!(log().contains("reloaded") && log().trim_end().ends_with("saved"), "{}", log());
+    }
 }

@@ -8,6 +8,7 @@ mod alerts;
 mod autoscaling;
 mod balancer;
 mod canaries;
+mod compose_example;
 mod compose_files;
 mod console;
 mod container_faults;

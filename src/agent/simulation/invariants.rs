@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::world::{DRAIN_TIMEOUT, FOREIGN, Model, Pool};
+use super::world::{DRAIN_TIMEOUT, FOREIGN, Model, Pool, Process};
 use crate::{
     drivers::balancer::PoolChange,
     engine::verify::{self, FlawKind},
@@ -32,8 +32,15 @@ fn runs_good_version(state: &State, entry: &Entry) -> bool {
     good.is_some_and(|it| it.is_run_by(&running, entry.address.index().unwrap()))
 }
 
-/// Every running process has an entry, and no entry runs twice.
+/// Every running process has an entry, and no entry runs twice. A container that writes to a volume
+/// never runs together with its successor.
 pub fn check_processes(model: &mut Model) {
+    let has_volume = |it: &&Process| it.launch.container.iter().any(|it| !it.volumes.is_empty());
+    let writers: Vec<_> =
+        model.processes.values().filter(has_volume).map(|it| it.entry.clone()).collect();
+    let clash =
+        writers.iter().find(|one| writers.iter().any(|it| it.address == one.address && it != *one));
+    model.require(clash.is_none(), || format!("{clash:?} shares its volume with another version"));
     let mut seen = BTreeSet::new();
     let entries: Vec<_> = model.processes.values().map(|it| it.entry.clone()).collect();
     for id in entries {

@@ -90,4 +90,7 @@ fn a_broken_rule_is_detected() {
         };
         assert!((0..10).any(is_caught), "{sabotage:?}");
     }
+    let is_caught =
+        |seed| run(seed, Script::Random, Some(Sabotage::TakesSilenceForAbsence)).broken.is_some();
+    assert!((2..60).step_by(3).any(is_caught));
 }

@@ -76,6 +76,14 @@ impl Operator {
             (ROUTES[0], route("web", "/", &[FRONT, EDGE])),
             (ROUTES[1], route("api", "/admin", &[EDGE])),
         ]);
+        if model.has_containers {
+            for service in &SERVICES[..2] {
+                let spec = self.spec(service);
+                (spec["image"], spec["resolved_image"]) =
+                    (json!("shop"), json!({ "name": "shop", "id": "1" }));
+            }
+            self.spec(SERVICES[1])["volumes"] = json!(["data:/data"]);
+        }
     }
 
     pub fn spec(&mut self, address: &str) -> &mut Value {

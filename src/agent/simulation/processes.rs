@@ -12,7 +12,7 @@ use super::{
     world::{Caller, Model, Process, SECRET, Sabotage},
 };
 use crate::{
-    model::{EntryId, ProcessId, fields, quoting::Syntax},
+    model::{Address, EntryId, ProcessId, fields, quoting::Syntax},
     os::process::Stopped,
     runtime::{Instance, Runtime, StartError, failure::Failure, process::Launch},
     secrets::Vault,
@@ -35,6 +35,16 @@ impl Caller {
     fn instance(&self, model: &Model, pid: i32) -> Option<Box<dyn Instance>> {
         let exited = model.processes.get(&pid)?.exited.clone();
         Some(Box::new(ModelInstance { caller: self.clone(), id: process_id(pid), exited }))
+    }
+
+    /// Fails for a container while its engine is down.
+    fn reach(&self, launch: &Launch) -> Result<(), Failure> {
+        let is_down = launch.container.is_some() && self.world.model().engine_is_down;
+        if is_down {
+            Err(Failure::Unknown("the engine does not answer".to_owned()))
+        } else {
+            Ok(())
+        }
     }
 
     fn spawn(&self, model: &mut Model, id: &EntryId, launch: &Launch) -> i32 {
@@ -89,13 +99,29 @@ impl Runtime for Caller {
 
     fn configure(&self, _: &EntryId, _: &Launch) {}
 
+    async fn preflight(
+        &self,
+        _: &Address,
+        launch: &Launch,
+        _: &(dyn for<'a> Fn(&'a str) + Send + Sync),
+    ) -> Result<(), Failure> {
+        self.turn().await;
+        self.reach(launch)
+    }
+
     async fn adopt(
         &self,
         id: &EntryId,
-        _: &Launch,
+        launch: &Launch,
         _: bool,
     ) -> Result<Option<Box<dyn Instance>>, StartError> {
         self.turn().await;
+        match self.reach(launch) {
+            Err(_) if self.world.sabotage == Some(Sabotage::TakesSilenceForAbsence) => {
+                self.world.model().launch_files.remove(id);
+            }
+            reached => reached?,
+        }
         let found = self.read(id).filter(|_| self.world.sabotage != Some(Sabotage::AdoptsNothing));
         Ok(found.and_then(|process| self.instance(&self.world.model(), process.pid)))
     }
@@ -109,6 +135,7 @@ impl Runtime for Caller {
     ) -> Result<Box<dyn Instance>, StartError> {
         let env = vault.reveal(&fields::of(&launch.program.env), |_| Some(Syntax::Plain));
         let token = env.map_err(StartError::Failed)?.get("TOKEN").cloned();
+        self.reach(launch)?;
         let start = |model: &mut Model| {
             model.require(token.is_none_or(|it| it == SECRET), || {
                 format!("{id} gets a wrong secret")
@@ -125,6 +152,9 @@ impl Runtime for Caller {
                 return Err(StartError::Failed("failed by the seed".to_owned()));
             }
             let pid = self.spawn(model, id, launch);
+            if launch.container.is_some() && (model.engine_is_down || model.has_fault()) {
+                return Err(StartError::Unknown("the engine's reply was lost".to_owned()));
+            }
             Ok(self.instance(model, pid).unwrap())
         };
         self.effect("a start", start).await
@@ -149,7 +179,8 @@ impl Runtime for Caller {
         Err("connection refused".to_owned().into())
     }
 
-    async fn remove(&self, id: &EntryId, _: &Launch) -> Result<(), Failure> {
+    async fn remove(&self, id: &EntryId, launch: &Launch) -> Result<(), Failure> {
+        self.reach(launch)?;
         if !self.dead.is_cancelled() {
             self.world.model().launch_files.remove(id);
         }
@@ -172,7 +203,10 @@ impl Instance for ModelInstance {
         Exit { reason: "exited with status 1".to_owned(), output: String::new(), is_clean: false }
     }
 
-    async fn stop(self: Box<Self>, _: &Launch) -> Stopped {
+    async fn stop(self: Box<Self>, launch: &Launch) -> Stopped {
+        while self.caller.reach(launch).is_err() {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
         let pid = self.id.pid;
         let signal = |model: &mut Model| {
             if model.processes.get(&pid).is_some_and(|it| !it.is_stopping) {

@@ -61,6 +61,7 @@ pub async fn play(seed: u64, root: &Path, script: Script, sabotage: Option<Sabot
     fs::write(root.join(".env"), format!("TOKEN={SECRET}\n")).unwrap();
     let mut stack = block_on(Stack::create(&Source::embedded(Folder::at(root).unwrap()))).unwrap();
     let world = World::new(seed, stack.store.clone(), sabotage);
+    world.model().has_containers = seed % 3 == 2;
     if seed % 2 == 1 {
         world.model().is_shared = true;
         let machine = Place::at(&"machine.one".parse().unwrap());
@@ -266,6 +267,20 @@ impl Scenario {
                 model.store_is_down = true;
                 world.later(lasts, |model| model.store_is_down = false);
             }
+            8 | 9 if model.has_containers => {
+                model.log(format!("the container engine is down for {lasts:?}"));
+                model.engine_is_down = true;
+                world.later(lasts, |model| model.engine_is_down = false);
+                // A restart of the engine stops its containers.
+                let restarts = model.chance(50);
+                let stopped = model
+                    .processes
+                    .iter()
+                    .filter(|(_, it)| restarts && it.launch.container.is_some());
+                for pid in stopped.map(|(&pid, _)| pid).collect::<Vec<_>>() {
+                    model.exit(pid, "is stopped by its engine");
+                }
+            }
             _ => model.crash_at = Some(model.crash_points + model.rng.u64(..25)),
         }
     }
@@ -277,6 +292,7 @@ impl Scenario {
             let mut model = self.world.model();
             model.log("the faults stop");
             (model.faults, model.crash_at, model.store_is_down) = (0, None, false);
+            model.engine_is_down = false;
             model.hung.clear();
         }
         self.expect(CONVERGE_WITHIN, |model| unsettled(model, true)).await;

@@ -40,6 +40,8 @@ pub enum Sabotage {
     AdoptsNothing,
     HidesOpenRequests,
     PassesEveryCheck,
+    /// An engine that does not answer counts as having no container.
+    TakesSilenceForAbsence,
 }
 
 pub struct Process {
@@ -63,6 +65,7 @@ pub struct Pool {
 }
 
 #[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "the flags are independent")]
 pub struct Model {
     pub rng: Rng,
     pub now: Timestamp,
@@ -89,6 +92,9 @@ pub struct Model {
     pub launch_files: BTreeMap<EntryId, (i32, Launch)>,
     pub last_pid: i32,
     pub ports_used: u16,
+    /// Whether the services with ports are containers, and whether their engine does not answer.
+    pub has_containers: bool,
+    pub engine_is_down: bool,
     /// The endpoints whose latest instance has passed a health check.
     pub has_been_healthy: Endpoints,
 

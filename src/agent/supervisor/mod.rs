@@ -30,7 +30,7 @@ pub use self::exit::KILLED;
 use self::{restart_queue::RestartQueue, secret_cache::SecretCache, supervise::supervise};
 use super::system::System;
 use crate::{
-    model::{Address, EntryId, ProcessReport, ProcessState},
+    model::{Address, EntryId, ProcessId, ProcessReport, ProcessState},
     monitor::{Event, EventKind},
     os::Folder,
     runtime::{Runtimes, process::Launch},
@@ -138,18 +138,14 @@ impl Supervisor {
     ) -> Self {
         let runtime = context.runtimes.of(&launch);
         let fresh = ProcessReport::starting(launch.port(), context.system.now());
+        // A copy of a folder has the reports on the original's processes, but no launch file for them.
+        let is_running = |it: &ProcessId| runtime.is_running(it) && runtime.read(&id).is_some();
         let report = match last {
             // Time without health checks does not count towards a starting process's timeout.
-            Some(last) if last.process.as_ref().is_some_and(|it| runtime.is_running(it)) => {
-                ProcessReport {
-                    since: if last.state == ProcessState::Starting {
-                        fresh.since
-                    } else {
-                        last.since
-                    },
-                    ..last.clone()
-                }
-            }
+            Some(last) if last.process.as_ref().is_some_and(is_running) => ProcessReport {
+                since: if last.state == ProcessState::Starting { fresh.since } else { last.since },
+                ..last.clone()
+            },
             Some(last) if last.process.is_some() => ProcessReport {
                 restarts: last.restarts + 1,
                 last_exit: Some(UNSEEN_EXIT.to_owned()),

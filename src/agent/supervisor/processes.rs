@@ -25,7 +25,7 @@ use crate::{
         fields,
     },
     os::Folder,
-    runtime::process::Launch,
+    runtime::{container_spec::Container, process::Launch},
     store::{State, Stored},
 };
 
@@ -58,6 +58,11 @@ pub fn needs(state: &State, root: &Address) -> BTreeSet<Address> {
     let mut all = graph::closure([root.clone()].into(), onward);
     all.retain(|need| need != root && [service::KIND, balancer::KIND].contains(&need.kind()));
     all
+}
+
+fn is_deleting(state: &State, id: &EntryId) -> bool {
+    !state.records.contains_key(&id.address.root())
+        || state.entries.get(id).is_some_and(|it| it.status() == Some(StepStatus::Deleting))
 }
 
 impl Processes {
@@ -112,39 +117,37 @@ impl Processes {
 
     /// Returns the address of a process that is being deleted and still uses this port.
     pub fn stopping_port_holder(&self, state: &State, port: u16) -> Option<&Address> {
-        self.stopping(state).find(|(_, it)| it.ports.contains(&port)).map(|(id, _)| &id.address)
+        let holds =
+            |(id, it): &(&EntryId, &Supervised)| it.ports.contains(&port) && is_deleting(state, id);
+        self.not_stopped().find(holds).map(|(id, _)| &id.address)
     }
 
-    /// Returns a container of another service that is being deleted, and still has a volume or a
-    /// published port that `version` needs. That happens when a service is renamed.
-    pub fn stopping_rival(
-        &self,
-        state: &State,
-        service: &Address,
-        version: &Version,
-    ) -> Option<&Address> {
-        version.image()?;
+    /// Returns a container that has a volume or a published port that `instance` needs, and is going
+    /// to give it up: the instance itself in another place, or another service that is being deleted
+    /// or no longer wants it.
+    pub fn rival(&self, state: &State, instance: &Address, version: &Version) -> Option<&Address> {
+        let wanted = version.image().map(|_| &version.fixed.container)?;
         let is_rival = |(id, it): &(&EntryId, &Supervised)| {
-            !id.address.is_within(service)
-                && it
-                    .instance
-                    .as_ref()
-                    .is_some_and(|it| it.version.fixed.container.excludes(&version.fixed.container))
+            if !it.instance.as_ref().is_some_and(|it| it.version.fixed.container.excludes(wanted)) {
+                return false;
+            }
+            if id.address.root() == instance.root() {
+                return id.address == *instance && version.stops_first();
+            }
+            let theirs = state
+                .records
+                .get(&id.address.root())
+                .and_then(|it| fields::parse::<Container>(&it.spec).ok());
+            is_deleting(state, id)
+                || theirs.is_some_and(|it| !it.has_references() && !it.excludes(wanted))
         };
-        self.stopping(state).find(is_rival).map(|(id, _)| &id.address)
+        self.not_stopped().find(is_rival).map(|(id, _)| &id.address)
     }
 
-    fn stopping<'a>(
-        &'a self,
-        state: &State,
-    ) -> impl Iterator<Item = (&'a EntryId, &'a Supervised)> {
-        let is_deleting = |id: &EntryId| {
-            !state.records.contains_key(&id.address.root())
-                || state.entries.get(id).is_some_and(|it| it.status() == Some(StepStatus::Deleting))
-        };
-        self.supervised.iter().filter(move |(id, it)| {
-            is_deleting(id) && it.supervisor.report().state != ProcessState::Stopped
-        })
+    fn not_stopped(&self) -> impl Iterator<Item = (&EntryId, &Supervised)> {
+        self.supervised
+            .iter()
+            .filter(|(_, it)| it.supervisor.report().state != ProcessState::Stopped)
     }
 
     /// Allocates a free port, which stays reserved as long as an entry uses it.

@@ -31,7 +31,9 @@ use crate::{
     runtime::{
         cluster::{Connections, object_name},
         container,
-        container_spec::{Published, RESOLVED_IMAGE, is_container, seen_from_container},
+        container_spec::{
+            MountSource, Published, RESOLVED_IMAGE, is_container, seen_from_container,
+        },
         process,
         spec::{ENV_FILE_DIGEST, LAUNCH_FIELDS, RELOADS, RESTARTS, syntax},
     },
@@ -227,6 +229,17 @@ impl Kind for Service {
         let counts = (count(spec), autoscale::reach(spec));
         match fields::parse::<Version>(&inputs) {
             Ok(parsed) => {
+                let may_share = autoscale::is_set(spec)
+                    && counts.1 as usize > Place::named_in(spec).len().max(1);
+                let mut written = parsed.fixed.container.written_sources();
+                if let Some(volume) =
+                    written.find(|it| may_share && !matches!(it, MountSource::Path(_)))
+                {
+                    let why = format!(
+                        "could start several instances that write to {volume}; if that is safe, give it the option `concurrent`"
+                    );
+                    problems.push(Problem::at("autoscale", why));
+                }
                 problems.extend(spec::rules((&parsed, is_container(spec)), counts, &bounds(spec)));
             }
             Err(message) => problems.push(Problem { path: Vec::new(), message }),

@@ -12,11 +12,13 @@ use serde_json::json;
 use super::Label;
 use crate::{
     logs,
-    model::{Hash, Record, Span, fields, rollout::VersionId},
+    model::{Fields, Hash, Record, Span, fields, rollout::VersionId},
     os::{Folder, account::Account, launch::Program},
     runtime::{
         command::CommandLine,
-        container_spec::{Container, ImageCheck, MountSource, ResolvedImage},
+        container_spec::{
+            Container, ImageCheck, MountSource, ResolvedImage, UNRESOLVED, is_container,
+        },
         limits::bytes,
         process::{Check, EnvFile, Launch, PreStart, Probe, Reload, STOP_SIGNAL, STOP_TIMEOUT},
         spec::{Fingerprinted, Health, Port, RESTARTS, Rollout},
@@ -120,6 +122,16 @@ impl Restarts {
 }
 
 impl Version {
+    /// Reads the inputs of a service that runs on a machine. Fails if they have nothing to run, as
+    /// before the first apply, or if they would run a container's command on the machine itself.
+    pub fn of(inputs: &Fields) -> Result<Self, String> {
+        let version: Self = fields::parse(inputs)?;
+        if version.image().is_none() && (is_container(inputs) || version.fixed.command.is_none()) {
+            return Err(UNRESOLVED.to_owned());
+        }
+        Ok(version)
+    }
+
     /// Returns a hash of everything that rolls an instance when it changes. Unset fields are
     /// omitted, so a field added by a later trueup does not change it.
     pub fn fingerprint(&self) -> Hash {

@@ -7,3 +7,4 @@ pub mod restarts;
 pub mod scaling;
 mod traffic;
 pub mod validate;
+mod volumes;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
 
-use super::{preview::Preview, reads, traffic};
+use super::{preview::Preview, reads, traffic, volumes};
 use crate::{
     engine::{self, Plan, RunPolicy},
     kinds::{Checked, Kinds, service, var},
@@ -163,6 +163,7 @@ pub async fn propose<'a>(
     }));
     warnings.extend(launch_check::old_releases(stack, &scope));
     warnings.extend(traffic::warnings(&plan, (&before, &state), &scope));
+    warnings.extend(volumes::warnings(&before, &state));
     if recorder.lacks_key
         && before
             .records

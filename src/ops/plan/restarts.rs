@@ -99,7 +99,7 @@ fn of_step(step: &Step, before: &State, after: &State) -> Option<Restart> {
 /// this is not the same as how the record differs from what was applied.
 fn outdated(step: &Step, record: &Record, state: &State) -> Vec<Difference> {
     let desired = service::desired(&record.spec);
-    let wanted = step.inputs.as_ref().and_then(|it| fields::parse::<service::Version>(it).ok());
+    let wanted = step.inputs.as_ref().and_then(|it| service::Version::of(it).ok());
     let launch = |version: &service::Version| -> Fields {
         let mut all = fields::of(version);
         all.remove("address");

@@ -49,7 +49,7 @@ pub async fn outdated(stack: &Stack, record: &Record) -> Result<u32> {
     ranges.extend(record.dependencies.iter().flat_map(keys::about));
     let state = State::load(&*stack.store, &ranges).await?;
     let inputs = resolve::inputs(stack.kinds.provider(service::KIND), record, &state);
-    let Ok(version) = inputs.and_then(|it| fields::parse::<service::Version>(&it)) else {
+    let Ok(version) = inputs.and_then(|it| service::Version::of(&it)) else {
         return Ok(0);
     };
     let is_outdated = |&index: &u32| {

@@ -245,7 +245,7 @@ impl<'a> Images<'a> {
                 if is_declared || image.is_none() {
                     let earlier = seen.clone().filter(|it| fits(it, wanted)).or(running);
                     let now = self.look((stack, state), (&record, wanted), earlier).await?.image;
-                    let now = now.unwrap_or_else(|| unknown(wanted));
+                    let now = now.unwrap_or_else(|| ResolvedImage::unknown(wanted));
                     image = image.filter(|_| seen.as_ref() == Some(&now)).or(Some(now.clone()));
                     seen = if is_declared { Some(now) } else { seen };
                 }
@@ -260,17 +260,6 @@ impl<'a> Images<'a> {
             }
         }
         Ok(())
-    }
-}
-
-/// Returns what a plan shows for an image that only the apply will get.
-fn unknown(source: &ImageSource) -> ResolvedImage {
-    let id =
-        if source.build.is_some() { "(known after the build)" } else { "(known after the pull)" };
-    ResolvedImage {
-        name: source.image.clone().unwrap_or_default(),
-        id: id.to_owned(),
-        ..ResolvedImage::default()
     }
 }
 

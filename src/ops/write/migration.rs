@@ -117,7 +117,7 @@ fn edited(editor: &dyn Editor, entry: &mut Entry, inputs: &Fields) -> Option<()>
 }
 
 fn running(state: &mut State, group: &mut Entry, inputs: &Fields) -> Option<()> {
-    let [old, new] = [&group.inputs, inputs].map(|it| fields::parse::<Version>(it).ok());
+    let [old, new] = [&group.inputs, inputs].map(|it| Version::of(it).ok());
     let ((old, new), mut rollout_state) = (old.zip(new)?, RolloutState::of(group));
     (rollout_state.halted.is_none() && rollout_state.batch.is_none()).then_some(())?;
     if let Some(good) = rollout_state.good.as_mut().filter(|good| good.fixed == old.fixed) {

@@ -92,7 +92,7 @@ fn unreadable(path: &Path, error: &dyn std::error::Error) -> String {
 
 impl BuildContext {
     /// Lists the files. The manifest and the state folder, which has the stack's key, are never
-    /// among them. This blocks.
+    /// among them, and its `.env` files only on request. This blocks.
     pub fn read(folder: &Folder, build: &Build) -> Result<Self, String> {
         let root = folder.resolve(&build.context);
         let path = root.join(build.dockerfile.as_deref().unwrap_or("Dockerfile".as_ref()));
@@ -100,10 +100,16 @@ impl BuildContext {
             text_file::read(&path, LARGEST_TEXT).map_err(|it| unreadable(&path, &it))?;
         let own_list = path.with_added_extension(&IGNORE_FILE[1..]);
         let list = if own_list.exists() { own_list } else { root.join(IGNORE_FILE) };
-        let ignored = match text_file::read(&list, LARGEST_TEXT) {
+        let mut ignored = match text_file::read(&list, LARGEST_TEXT) {
             Err(error) if files::is_missing(&error) => Ignored(Vec::new()),
             text => Ignored::parse(&text.map_err(|it| unreadable(&list, &it))?)?,
         };
+        // These come first, so that an exception in the list can bring one back.
+        for secrets in folder.other_environments().iter().chain([folder]).map(Folder::dotenv) {
+            let name =
+                secrets.strip_prefix(&root).ok().map(|it| Pattern::escape(&it.to_string_lossy()));
+            ignored.0.splice(..0, name.and_then(|it| Some((Pattern::new(&it).ok()?, false))));
+        }
         let inside = |path: &Path| path.strip_prefix(&root).unwrap_or(path).to_owned();
         let is_visited = |entry: &walkdir::DirEntry| {
             let path = inside(entry.path());
@@ -193,7 +199,7 @@ mod tests {
     #[test]
     fn ignored_files_and_the_state_folder_are_not_sent() {
         let list = "\u{feff}# logs\r\n/data\r\n**.pyc\r\n*.md\r\n!README.md\r\nvendor/\r\n!vendor/kept\r\n";
-        let names = "data/db a.pyc lib/b.pyc lib/b.py NOTES.md README.md lib/c.md vendor/x vendor/kept/y .trueup/key trueup.toml";
+        let names = "data/db a.pyc lib/b.pyc lib/b.py NOTES.md README.md lib/c.md vendor/x vendor/kept/y .trueup/key trueup.toml .env trueup.live.toml .env.live";
         let files: Vec<_> =
             names.split(' ').map(|it| (it, "")).chain([(IGNORE_FILE, list)]).collect();
         let sent = [
@@ -206,6 +212,8 @@ mod tests {
             "vendor/kept/y",
         ];
         assert_eq!(context(&files).1.paths, sent.map(PathBuf::from));
+        let asked = context(&[(".env", ""), (IGNORE_FILE, "!.env")]).1.paths;
+        assert_eq!(asked, [".env", "Dockerfile"].map(PathBuf::from));
     }
 
     #[test]

@@ -43,7 +43,7 @@ pub async fn finish(folder: &Folder) -> Result<bool, Failure> {
     if !network::hosts_file(folder).exists() {
         return Ok(true);
     }
-    let engine = Engine::open(folder)?;
+    let Some(engine) = Engine::if_used(folder)? else { return Ok(true) };
     if sweep(&engine).await? > 0 {
         return Ok(false);
     }

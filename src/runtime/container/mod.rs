@@ -5,7 +5,7 @@
 //! | [`engine`], [`owner`] | the connection; the labels that mark what is this folder's |
 //! | [`image`], [`build`], [`build_context`], [`credentials`] | turn `image` or `build` into one exact image |
 //! | [`network`], [`forwarder`], [`volumes`] | what containers are connected to |
-//! | [`config`] | the request that creates a container |
+//! | [`config`], [`shell`] | the request that creates a container |
 //! | [`runtime`], [`instance`], [`output`], [`probe`] | a service's instances |
 //! | [`one_off`], [`attach`] | tasks, `pre_start`, `run` and shells |
 //! | [`upkeep`], [`cleanup`] | keep the network up; remove what a killed process has left behind |
@@ -26,6 +26,7 @@ mod output;
 mod owner;
 mod probe;
 mod runtime;
+mod shell;
 mod upkeep;
 pub mod volumes;
 

@@ -1,7 +1,11 @@
 //! The identity under which a state folder uses its container engine. Everything that trueup makes
 //! there is labelled with it, and nothing else is changed.
 
-use std::{collections::HashMap, fs, io, path::PathBuf};
+use std::{
+    collections::HashMap,
+    fs, io,
+    path::{Path, PathBuf},
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -54,11 +58,16 @@ impl Owner {
         Self { id: clock::fresh_id().to_string(), prefix, engine }
     }
 
+    /// A copy of a folder has no owner until it gets its own, or it would take the original's
+    /// containers and volumes for its own.
     pub fn read(folder: &Folder) -> Result<Option<Self>, String> {
-        Self::read_in(&folder.state())
+        let own = Self::read_in(&folder.state())?;
+        let original = folder.original().map(|root| root.join(folder.state_name()));
+        let theirs = original.map(|state| Self::read_in(&state)).transpose()?.flatten();
+        Ok(own.filter(|own| theirs.is_none_or(|theirs| theirs.id != own.id)))
     }
 
-    pub fn read_in(state: &std::path::Path) -> Result<Option<Self>, String> {
+    pub fn read_in(state: &Path) -> Result<Option<Self>, String> {
         let path = state.join(FILE);
         let read = fs::read(&path).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?));
         match read {
@@ -73,6 +82,9 @@ impl Owner {
     pub fn register(self, folder: &Folder) -> Result<Self, String> {
         if let Some(earlier) = Self::read(folder)? {
             return Ok(earlier);
+        }
+        if folder.original().is_some() && Self::read_in(&folder.state())?.is_some() {
+            return self.replace(folder).map(|()| self);
         }
         let write = || {
             let staged = folder.state().join(format!("{FILE}.{}", self.id));

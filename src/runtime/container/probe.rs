@@ -50,6 +50,10 @@ pub async fn check(
     let mut own = launch.clone();
     match &probe.check {
         Check::Command(_) => {
+            // The command would pass on the container's own loopback, or on another port.
+            if let Some(at) = launch.listen.filter(|_| has_own_network) {
+                listens(process, inside(at))?;
+            }
             let Some(Probe { check: Check::Command(argv), .. }) = launch.revealed(vault)?.probe
             else {
                 return Ok(None);

@@ -21,7 +21,7 @@ use super::{
     instance::{self, ContainerInstance},
     one_off,
     output::{self, Output},
-    owner, probe,
+    owner, probe, shell,
     upkeep::Upkeep,
     volumes,
 };
@@ -167,6 +167,8 @@ impl ContainerRuntime {
         vault: &Vault,
     ) -> Result<String, Failure> {
         let mut prepared = pinned.prepared(&self.folder, vault)?;
+        let has_secret = prepared.program.argv != pinned.program.argv;
+        shell::pass_signals_on(&mut prepared.program, has_secret);
         pinned.hide_secrets(&mut prepared.program, vault);
         let (name, container) =
             (engine.owner.container_name(id), prepared.container.unwrap_or_default());

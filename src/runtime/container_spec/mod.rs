@@ -15,7 +15,7 @@ pub use self::{
     published::Published,
     source::{Build, ImageSource, Pull},
 };
-use crate::model::{Difference, Fields, Place, Span, fields};
+use crate::model::{Difference, Fields, Place, Span, fields, template};
 
 /// The field in which trueup records the image that `image` or `build` gave. It is in the spec, so
 /// that the history has it and a rollback restores it.
@@ -23,6 +23,8 @@ pub const RESOLVED_IMAGE: &str = "resolved_image";
 
 /// The name under which that image is shown to operators.
 pub const IMAGE_ID: &str = "image_id";
+
+const UNKNOWN_ID: &str = "(known after the";
 
 pub const UNRESOLVED: &str = "its image has not been resolved; run `trueup apply`";
 
@@ -145,6 +147,16 @@ impl ResolvedImage {
         Self::deserialize(spec.get(RESOLVED_IMAGE)?).ok()
     }
 
+    /// Returns what a plan shows for an image that only the apply will get.
+    pub fn unknown(source: &ImageSource) -> Self {
+        let id = format!("{UNKNOWN_ID} {})", if source.build.is_some() { "build" } else { "pull" });
+        Self { name: source.image.clone().unwrap_or_default(), id, ..Self::default() }
+    }
+
+    pub fn is_known(&self) -> bool {
+        !self.id.starts_with(UNKNOWN_ID)
+    }
+
     /// Returns the id as `docker images` prints it.
     pub fn short_id(&self) -> String {
         short_id(&self.id)
@@ -202,6 +214,11 @@ impl Container {
         let mounts =
             self.mounts().unwrap_or_else(|_| self.volumes.iter().filter_map(each).collect());
         mounts.into_iter().filter(Mount::is_exclusive)
+    }
+
+    /// Whether a mount or a published port is only known once references are resolved.
+    pub fn has_references(&self) -> bool {
+        self.volumes.iter().chain(&self.publish).any(|it| template::is_template(it))
     }
 
     /// Whether the two write to one volume or folder, or publish one port.

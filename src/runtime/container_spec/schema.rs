@@ -62,7 +62,8 @@ pub fn fields() -> [Field; 8] {
             "volumes",
             "Volumes and folders to mount, like \"data:/var/lib/data\" or \"./conf:/etc/app:ro\".",
             Shape::list(Shape::text(|text| text.parse::<Mount>().map(drop))),
-        ),
+        )
+        .literal(),
         optional("container", "More settings for the container engine.", settings()),
     ]
 }
@@ -78,7 +79,8 @@ pub fn service_fields() -> [Field; 3] {
             "publish",
             "More ports of the container to publish, like \"9000:80\" or \"0.0.0.0:53:53/udp\".",
             Shape::list(Shape::text(|text| text.parse::<Published>().map(drop))),
-        ),
+        )
+        .literal(),
         optional(
             "aliases",
             "More names by which the stack's containers find this one.",

@@ -1,4 +1,4 @@
-//! A project that uses the machine's container engine. Its images are made from BusyBox, and what it
+//! A project that uses the machine's container engine. Its images are made from `busybox`, and what it
 //! has made is removed when it is dropped.
 
 use std::{
@@ -75,7 +75,7 @@ impl Docker {
             .envs(self.env.get_key_value("DOCKER_HOST"))
             .current_dir(self.outer())
             .output();
-        let ran = ran.expect("the tests need `docker`, and an engine");
+        let ran = ran.unwrap_or_else(|error| panic!("cannot run docker: {error}"));
         let [out, err] =
             [ran.stdout, ran.stderr].map(|it| String::from_utf8_lossy(&it).trim().to_owned());
         if ran.status.success() { Ok(out) } else { Err(err) }
@@ -172,12 +172,13 @@ impl DerefMut for Docker {
 impl Drop for Docker {
     fn drop(&mut self) {
         self.kill_everything();
-        let (own, name) = ("trueup.stack", &self.name);
+        let (own, compose, name) = ("trueup.stack", "com.docker.compose.project", &self.name);
         for (list, label, remove) in [
             ("ps -aq", "test", "rm -fv"),
             ("network ls -q", own, "network rm"),
             ("volume ls -q", own, "volume rm"),
-            ("volume ls -q", "test", "volume rm"),
+            ("network ls -q", compose, "network rm"),
+            ("volume ls -q", compose, "volume rm"),
             ("images -aq", "test", "rmi -f"),
         ] {
             let line = format!("{list} --filter label={label}={name}");

@@ -222,7 +222,11 @@ impl Context<'_> {
             let wanted = self.state.records_of(service::KIND);
             let wanted = wanted
                 .filter(|it| it.places().contains(&self.place) && service::desired(&it.spec) > 0);
-            let mut wanted = wanted.filter_map(|it| fields::parse::<Container>(&it.spec).ok());
+            let inputs =
+                |it: &Record| resolve::inputs(self.kinds.provider(service::KIND), it, self.state);
+            let mut wanted = wanted.filter_map(|it| {
+                fields::parse::<Container>(&inputs(it).unwrap_or_else(|_| it.spec.clone())).ok()
+            });
             wanted.any(|it| it.excludes(&held.version.fixed.container))
         })
     }

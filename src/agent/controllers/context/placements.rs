@@ -133,12 +133,14 @@ impl<'a> Context<'a> {
         let boot = |place: &Place| state.presences.get(place.address()).map(|it| &it.value.boot);
         let is_beside = self.here.serves(successor)
             || (boot(successor).is_some() && boot(successor) == boot(&self.place));
-        let needs_the_port =
-            is_beside && record.spec.get("port").is_some_and(serde_json::Value::is_number);
+        let running = self.processes.get(instance).and_then(|it| it.instance.as_ref());
+        let is_exclusive =
+            running.is_some_and(|it| it.version.image().is_some() && it.version.stops_first());
+        let is_in_the_way = is_beside && (record.spec["port"].is_number() || is_exclusive);
         let is_down_for_maintenance =
             [successor, &self.place].iter().any(|place| placement::is_drained(state, place));
         let stays = instance.step.is_none()
-            && !(has_taken_over || needs_the_port || is_down_for_maintenance);
+            && !(has_taken_over || is_in_the_way || is_down_for_maintenance);
         stays.then(|| self.waiting_on(&record.address, successor, "take over"))
     }
 

@@ -11,7 +11,7 @@ use crate::{
         service::{Halt, Label, RolloutState, Version},
     },
     model::{
-        Address, Entry, Fields, Phase, Place, Record, Span, fields,
+        Address, Entry, Fields, Phase, Place, Record, Span,
         rollout::{Canary, GuardedRollout, RolloutFailure, RolloutStage},
     },
     rollout::guard::{self, Judgement},
@@ -50,7 +50,7 @@ impl Guard {
     ) {
         let service = &record.address;
         let applied = cx.state.entry(service).map(|it| &it.inputs).filter(|it| *it != inputs);
-        let applied = applied.and_then(|it| fields::parse::<Version>(it).ok());
+        let applied = applied.and_then(|it| Version::of(it).ok());
         let Some(applied) = applied.filter(|it| it.id() != wanted.id()) else {
             return self.rollout = None;
         };

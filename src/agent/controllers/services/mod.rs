@@ -46,10 +46,7 @@ use crate::{
     },
     model::{Address, Entry, Fields, Phase, ProcessState, Record, Timestamp, fields},
     rollout::{self, Goal, Move, Verdict, VersionChoice},
-    runtime::{
-        container_spec::{UNRESOLVED, is_container},
-        spec::{self, Rollout},
-    },
+    runtime::spec::{self, Rollout},
     store::{Stored, Txn},
 };
 
@@ -324,11 +321,7 @@ fn put_on_trial(
 
 /// Returns the version as it runs in this place.
 fn version_of(cx: &Context, inputs: &Fields) -> Result<Version, String> {
-    let mut version: Version = fields::parse(inputs)?;
-    // A container's command must never run on the machine itself.
-    if version.image().is_none() && (is_container(inputs) || version.fixed.command.is_none()) {
-        return Err(UNRESOLVED.to_owned());
-    }
+    let mut version = Version::of(inputs)?;
     version.fixed.address = placement::address(cx.state, &cx.place);
     Ok(version)
 }

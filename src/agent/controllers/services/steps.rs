@@ -117,8 +117,7 @@ impl Steps<'_, '_> {
     fn start(&mut self, index: u32, version: Option<Version>) {
         let Some(version) = version.map(|version| version.at(index)) else { return };
         let address = self.address.with_part(index);
-        if let Some(rival) = self.cx.processes.stopping_rival(self.cx.state, self.address, &version)
-        {
+        if let Some(rival) = self.cx.processes.rival(self.cx.state, &address, &version) {
             self.blocker = Some((Phase::Working, format!("waiting for {rival} to stop")));
             return;
         }
