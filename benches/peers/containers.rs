@@ -115,10 +115,10 @@ fn is_served(port: u16) -> bool {
 fn time_to_scale(tool: &dyn Tool) -> f64 {
     let began = Instant::now();
     tool.scale(MANY);
-    let took = began.elapsed().as_secs_f64();
+    let seconds = began.elapsed().as_secs_f64();
     tool.scale(1);
     thread::sleep(Duration::from_secs(1));
-    took
+    seconds
 }
 
 fn failed_during_update(tool: &dyn Tool, tag: usize) -> f64 {

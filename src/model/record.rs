@@ -15,6 +15,10 @@ use super::{
 /// Fields that operators change routinely, so the hash that guards a write ignores them.
 const UNHASHED: [&str; 3] = ["instances", "state", "annotation"];
 
+/// The field in which trueup records the image that a container's `image` or `build` gave. It is in
+/// the spec, so that the history has it and a rollback restores it.
+pub const RESOLVED_IMAGE: &str = "resolved_image";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub address: Address,
@@ -130,7 +134,11 @@ impl Record {
 
     /// Returns the manifest form as it was written, whatever values its variables have.
     pub fn written(&self) -> Fields {
-        fields::with_dotted(&self.manifest, &self.templates)
+        let mut written = fields::with_dotted(&self.manifest, &self.templates);
+        if written.contains_key(RESOLVED_IMAGE) {
+            written.remove(RESOLVED_IMAGE);
+        }
+        written
     }
 
     /// Records `by` as the author of the change from `before` to this record.

@@ -30,7 +30,8 @@ fn the_example_moves_from_compose_with_its_data_and_then_scales_and_rolls() {
     project.run("apply --yes").exits(0);
     project.run("plan --check").exits(0);
     let serves = |version: &str| {
-        let page = http::get(port, "/").unwrap().body;
+        let page =
+            servers::tool(&project, "curl", &["-s", &format!("http://127.0.0.1:{port}/")]).unwrap();
         assert!(page.starts_with(version) && page.ends_with(&note), "{page}");
     };
     serves("version 1");

@@ -86,6 +86,18 @@ fn an_engine_that_does_not_answer_is_unknown_and_nothing_is_replaced_or_forgotte
 
 #[test]
 #[ignore = "needs a container engine"]
+fn an_engine_that_does_not_answer_is_a_problem_even_while_users_are_served() {
+    let (project, relay) = behind_relay(&format!("{WEB}{ROUTE}"));
+    relay.set_down(true);
+    wait_until("it is reported", || project.run("status").out.contains("does not answer"));
+    project.run("status --check").exits(4);
+    assert_eq!(project.instances("state"), ["healthy"]);
+    relay.set_down(false);
+    wait_until("all is well", || project.run("status --check").code == Some(0));
+}
+
+#[test]
+#[ignore = "needs a container engine"]
 fn a_crashed_container_keeps_its_files_a_removed_one_is_replaced_and_others_are_left_alone() {
     let project = Docker::applied(WEB);
     let name = project.container("web");

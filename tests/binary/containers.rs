@@ -7,7 +7,6 @@ use serde_json::json;
 use crate::harness::{
     Project, Terminal,
     docker::{Docker, sample_web},
-    engine_relay::EngineRelay,
     http,
     load::{Connections, Load},
     processes, wait_for, wait_until,
@@ -320,11 +319,9 @@ fn tasks_run_in_containers_once_or_on_a_schedule_and_leave_none() {
 #[test]
 #[ignore = "needs a container engine"]
 fn run_has_the_image_environment_and_input_and_passes_the_exit_code_on() {
-    let mut project = Docker::new(&format!(
+    let project = Docker::new(&format!(
         "{WEB}env = {{ MODE = 'prod' }}\ndir = '/www'\nentrypoint = ['httpd', '-f']\ncommand = ['-p', '8000']"
     ));
-    let relay = EngineRelay::start();
-    project.env.insert("DOCKER_HOST", relay.address.clone());
     project.run("apply --yes").exits(0);
     project.write("input", "typed");
     let ran = project
@@ -348,6 +345,11 @@ fn the_console_scales_containers_and_opens_a_shell_in_one() {
     let mut console = Terminal::open(&project, &[], &[]);
     console.shows(&["▸ service.web"]);
     console.shows(&["container", &project.container("web")]);
+    project.write(
+        "trueup.toml",
+        &(project.read("trueup.toml").unwrap() + "[task.new]\ncommand = 'true'"),
+    );
+    console.shows(&["1 edit not applied"]);
     console.press("+\r");
     project.wait_until_healthy("web", 2);
     console.press("ijj$");
@@ -401,4 +403,14 @@ fn the_stop_signal_reaches_the_program_behind_a_shell_command() {
         project.run(&format!("stop {name}")).exits(0);
         assert!(log().contains("reloaded") && log().trim_end().ends_with("saved"), "{}", log());
     }
+}
+
+#[test]
+#[ignore = "needs a container engine"]
+fn the_autoscalers_command_runs_on_the_machine() {
+    let fields = "dir = '/www'\nuser = '1234'\nenv = { PATH = '/bin', QUEUE = 'queue' }\nmax_instances = 3\nautoscale = { command = 'cat $QUEUE', target = 10 }";
+    let project = Docker::new(&format!("{WEB}{fields}"));
+    project.write("queue", "20");
+    project.run("apply --yes").exits(0);
+    project.wait_until_healthy("web", 2);
 }

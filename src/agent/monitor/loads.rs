@@ -16,6 +16,7 @@ use crate::{
     ops::{self, Observer},
     os::{
         clock,
+        launch::{self, Program},
         run_command::{self, run_command},
     },
     store::State,
@@ -119,6 +120,11 @@ impl Monitor {
         let (folder, vault) = (&self.stack.folder, self.vault_for(applied).await);
         let launch = Instance { version: fields::parse(&inputs)?, port: None }.launch(0);
         let mut program = launch.prepared(folder, &vault)?.program;
+        if launch.container.is_some() {
+            // The folder, user and limits are the container's, and mean nothing on the machine.
+            program = Program { env: program.env, ..Program::new(program.argv) };
+            program.env.retain(|name, _| !launch::INHERITED.contains(&name.as_str()));
+        }
         launch.hide_secrets(&mut program, &vault);
         program.env.remove("INSTANCE");
         run_command::kill_orphans(folder, service).await;

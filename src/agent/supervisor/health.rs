@@ -18,6 +18,8 @@ use crate::{
 
 /// Without a health check, a process that has been crashing must run this long to count as healthy.
 const MIN_UPTIME_AFTER_CRASHES: Duration = Duration::from_secs(1);
+/// How often a container without a health check takes over a warning about its engine.
+const ENGINE_INTERVAL: Duration = Duration::from_secs(2);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 
 /// The health check history of one process.
@@ -48,7 +50,8 @@ pub async fn until_restart_is_due(
         if directive.has_changed().unwrap_or(false) {
             continue;
         }
-        let mut pause = launch.probe.as_ref().map_or(Duration::MAX, |probe| probe.interval);
+        let unchecked = if launch.container.is_some() { ENGINE_INTERVAL } else { Duration::MAX };
+        let mut pause = launch.probe.as_ref().map_or(unchecked, |probe| probe.interval);
         match (result, &launch.probe) {
             (Ok(warning), _) => history.pass(shared, warning),
             // It keeps its traffic and is not restarted, but it does not become healthy either.

@@ -26,8 +26,10 @@ impl SupervisorContext {
         let has_healthy = all.iter().any(|it| it.report.lock().state == ProcessState::Healthy);
         all.iter().any(|it| {
             let report = it.report.lock();
-            let is_due = matches!(report.state, ProcessState::Starting | ProcessState::Crashed)
-                && self.system.now().since(report.since) < it.start_timeout
+            let is_due = matches!(
+                report.state,
+                ProcessState::Starting | ProcessState::Crashed | ProcessState::Unknown
+            ) && self.system.now().since(report.since) < it.start_timeout
                 && !(has_healthy && report.crashes > 0);
             is_due || it.is_waiting.load(Relaxed)
         })

@@ -79,7 +79,7 @@ impl Label {
     pub fn name(&self) -> String {
         let revision = format!("rev {}", self.revision);
         let var = self.var().map(|(name, value)| format!("{name} {}", text::shorten(value, 16)));
-        match var.or(self.image.clone()) {
+        match var.or(self.image.clone().filter(|_| !self.needs_revision)) {
             Some(var) if self.needs_revision => format!("{var} {revision}"),
             var => var.unwrap_or(revision),
         }

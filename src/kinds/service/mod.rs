@@ -1,6 +1,7 @@
 //! `[service.NAME]`: a number of instances of one command, kept running by the agent.
 
 pub mod autoscale;
+mod instance;
 mod label;
 mod rollout_state;
 mod spec;
@@ -12,10 +13,11 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 pub use self::{
+    instance::Instance,
     label::{Label, NAMING_VARS},
     rollout_state::{Batch, Halt, RejectedCheck, RolloutState},
     spec::MAX_INSTANCES,
-    version::{Instance, Restarts, Version},
+    version::{Restarts, Version},
 };
 use super::{
     cluster,

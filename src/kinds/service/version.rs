@@ -1,8 +1,8 @@
-//! One version of a service, and one instance of that version.
+//! One version of a service.
 
 use std::{
     collections::BTreeMap,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr},
     time::Duration,
 };
 
@@ -11,16 +11,11 @@ use serde_json::json;
 
 use super::Label;
 use crate::{
-    logs,
     model::{Fields, Hash, Record, Span, fields, rollout::VersionId},
-    os::{Folder, account::Account, launch::Program},
+    os::{Folder, account::Account},
     runtime::{
-        command::CommandLine,
-        container_spec::{
-            Container, ImageCheck, MountSource, ResolvedImage, UNRESOLVED, is_container,
-        },
-        limits::bytes,
-        process::{Check, EnvFile, Launch, PreStart, Probe, Reload, STOP_SIGNAL, STOP_TIMEOUT},
+        container_spec::{ImageCheck, MountSource, ResolvedImage, UNRESOLVED, is_container},
+        process::EnvFile,
         spec::{Fingerprinted, Health, Port, RESTARTS, Rollout},
     },
 };
@@ -85,7 +80,7 @@ impl Reloading {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Restarts {
-    all: u64,
+    pub(super) all: u64,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     one: BTreeMap<String, u64>,
 }
@@ -95,7 +90,7 @@ impl Restarts {
         Self::deserialize(&record.extra[RESTARTS]).unwrap_or_default()
     }
 
-    fn at(&self, index: u32) -> u64 {
+    pub(super) fn at(&self, index: u32) -> u64 {
         self.one.get(&index.to_string()).copied().unwrap_or(self.all)
     }
 
@@ -170,12 +165,6 @@ impl Version {
         Self { restarts, ..self.clone() }
     }
 
-    /// Returns whether the instance at `index` runs this version.
-    pub fn is_run_by(&self, instance: &Instance, index: u32) -> bool {
-        self.fixed == instance.version.fixed
-            && self.restarts.at(index) == instance.version.restarts.all
-    }
-
     /// Checks for problems that would prevent every instance from starting, before any old one is
     /// stopped.
     pub fn preflight(&self, folder: &Folder) -> Result<(), String> {
@@ -192,11 +181,11 @@ impl Version {
     }
 
     /// Returns the image's own health check, if the spec chooses none.
-    fn image_check(&self) -> Option<&ImageCheck> {
+    pub(super) fn image_check(&self) -> Option<&ImageCheck> {
         self.image()?.health.as_ref().filter(|_| self.health.is_same_check(&Health::default()))
     }
 
-    fn env_file(&self) -> Option<EnvFile> {
+    pub(super) fn env_file(&self) -> Option<EnvFile> {
         Some(EnvFile {
             path: self.fixed.env_file.clone()?,
             digest: self.fixed.env_file_digest.clone(),
@@ -204,7 +193,7 @@ impl Version {
     }
 
     /// Returns how long after a start failed checks are ignored.
-    fn grace(&self) -> Duration {
+    pub(super) fn grace(&self) -> Duration {
         self.health.grace.unwrap_or(self.rollout.timeout).0
     }
 
@@ -272,113 +261,11 @@ impl Version {
     }
 
     /// Returns whether instances have a health check beyond being alive.
-    fn is_probed(&self) -> bool {
+    pub(super) fn is_probed(&self) -> bool {
         self.health.command.is_some()
             || self.image_check().is_some()
             || ((self.has_port() || self.health.port.is_some())
                 && (self.health.http.is_some() || self.health.tcp != Some(false)))
-    }
-}
-
-/// The inputs of an instance's entry.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Instance {
-    pub version: Version,
-    pub port: Option<u16>,
-}
-
-impl Instance {
-    pub fn endpoint(&self) -> Option<SocketAddr> {
-        self.port.map(|port| (self.version.ip(), port).into())
-    }
-
-    /// Returns the port that the program listens on.
-    fn own_port(&self) -> Option<u16> {
-        self.version.fixed.container.port.or(self.port)
-    }
-
-    /// Returns the address to check. In a container, the unspecified address stands for a port that
-    /// is not published.
-    fn checked_endpoint(&self) -> Option<SocketAddr> {
-        let version = &self.version;
-        let port = version.health.port.or(self.own_port())?;
-        if version.image().is_none() || version.fixed.container.settings().network.is_some() {
-            return Some((version.ip(), port).into());
-        }
-        let published = self.endpoint().filter(|_| Some(port) == self.own_port());
-        published.or(Some((Ipv4Addr::UNSPECIFIED, port).into()))
-    }
-
-    fn probe(&self) -> Option<Probe> {
-        let (version, health) = (&self.version, &self.version.health);
-        let of_image = version.image_check();
-        let command = health.command.as_ref().map(CommandLine::argv);
-        let command = command.or(of_image.map(|it| it.command.clone()));
-        let check = match (command, &health.http, self.checked_endpoint()) {
-            (Some(argv), ..) => Check::Command(argv),
-            (_, Some(path), Some(endpoint)) => {
-                Check::Http(format!("http://{endpoint}/{}", path.strip_prefix('/').unwrap_or(path)))
-            }
-            (_, _, endpoint) => Check::Tcp(endpoint.filter(|_| version.is_probed())?),
-        };
-        let usual = Health::default();
-        let choose = |own: Span, usual: Span, of_image: Option<Span>| {
-            of_image.filter(|_| own == usual).unwrap_or(own).0
-        };
-        Some(Probe {
-            check,
-            headers: health.headers.clone(),
-            interval: choose(health.interval, usual.interval, of_image.map(|it| it.interval)),
-            timeout: choose(health.timeout, usual.timeout, of_image.map(|it| it.timeout)),
-            failures: health.failures,
-            grace: version.grace(),
-            restart_after: health.restart.after(),
-        })
-    }
-
-    pub fn launch(&self, index: u32) -> Launch {
-        let Version { fixed, stop_signal, stop_timeout, log_limit, reloading, .. } = &self.version;
-        let image = self.version.image();
-        let mut env = fixed.env.clone();
-        env.entry("INSTANCE".to_owned()).or_insert(index.to_string());
-        if let Some(port) = self.own_port() {
-            env.entry("PORT".to_owned()).or_insert(port.to_string());
-        }
-        if let Some(ip) = fixed.address {
-            let has_own_network = image.is_some() && fixed.container.settings().network.is_none();
-            let ip = if has_own_network { Ipv4Addr::UNSPECIFIED.into() } else { ip };
-            env.entry("HOST".to_owned()).or_insert(ip.to_string());
-        }
-        let stop_signal = stop_signal.as_ref().or(image.and_then(|it| it.stop_signal.as_ref()));
-        Launch {
-            container: image.map(|_| Container { ip: fixed.address, ..fixed.container.clone() }),
-            program: Program {
-                argv: fixed.command.iter().flat_map(CommandLine::argv).collect(),
-                dir: fixed.dir.clone().unwrap_or_else(|| ".".into()),
-                env,
-                user: fixed.user.clone(),
-                part_of: None,
-                limits: fixed.limits.parsed(),
-                may_use_low_ports: self
-                    .port
-                    .is_some_and(|it| it < crate::os::port::FIRST_UNPRIVILEGED),
-            },
-            pre_start: (fixed.pre_start.as_ref()).map(|command| PreStart {
-                argv: command.argv(),
-                timeout: self.version.start_timeout(),
-            }),
-            reload: reloading
-                .token()
-                .map(|token| Reload { signal: reloading.signal().to_owned(), token }),
-            listen: self.endpoint(),
-            also_listens: None,
-            takes_over: false,
-            probe: self.probe(),
-            stop_signal: stop_signal.cloned().unwrap_or_else(|| STOP_SIGNAL.to_owned()),
-            stop_timeout: stop_timeout.map_or(STOP_TIMEOUT, |span| span.0),
-            env_file: self.version.env_file(),
-            log_limit: log_limit.as_deref().and_then(bytes).unwrap_or(logs::LIMIT),
-        }
     }
 }
 

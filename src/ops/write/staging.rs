@@ -104,7 +104,8 @@ impl Staged {
                 substitution::mentions(&record.templates).map(|it| it.address).collect();
             let values =
                 var::values(used.iter().filter_map(|at| Some((at, &self.record(state, at)?.spec))));
-            let declared = kind.check_with(&record.written(), &values);
+            let declared =
+                kind.check_with(&fields::with_dotted(&record.manifest, &record.templates), &values);
             if declared.spec == record.manifest {
                 continue;
             }

@@ -379,13 +379,10 @@ impl Runtime for ContainerRuntime {
     ) -> Result<Option<String>, Failure> {
         let found =
             self.running.lock().values().find(|(own, _)| own == process).map(|it| it.1.clone());
-        probe::check(
-            (&self.folder, &found.ok_or("not running".to_owned())?),
-            launch,
-            process,
-            vault,
-        )
-        .await
+        let container = found.ok_or("not running".to_owned())?;
+        let warning = probe::check((&self.folder, &container), launch, process, vault).await?;
+        // It serves, but nothing could start it again.
+        Ok(warning.or(self.upkeep.outage()))
     }
 
     async fn remove(&self, id: &EntryId, launch: &Launch) -> Result<(), Failure> {

@@ -8,10 +8,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     cleanup,
-    engine::{self, Engine},
+    engine::{self, Engine, RETRY_PAUSE},
     forwarder, network,
 };
-use crate::{os::Folder, runtime::neighbours::Neighbours};
+use crate::{
+    os::Folder,
+    runtime::{failure::Failure, neighbours::Neighbours},
+};
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// How long an exiting agent waits for the engine.
@@ -28,14 +31,21 @@ enum Wanted {
 pub struct Upkeep {
     folder: Folder,
     wanted: watch::Sender<Wanted>,
+    outage: watch::Receiver<Option<String>>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Upkeep {
     pub fn start(folder: &Folder) -> Self {
         let (wanted, changes) = watch::channel(Wanted::Unknown);
-        let task = AbortOnDropHandle::new(tokio::spawn(run(folder.clone(), changes)));
-        Self { folder: folder.clone(), wanted, _task: task }
+        let (report, outage) = watch::channel(None);
+        let task = AbortOnDropHandle::new(tokio::spawn(run(folder.clone(), changes, report)));
+        Self { folder: folder.clone(), wanted, outage, _task: task }
+    }
+
+    /// Returns why the engine did not answer when it was last asked.
+    pub fn outage(&self) -> Option<String> {
+        self.outage.borrow().clone()
     }
 
     pub fn set_neighbours(&self, neighbours: Option<Neighbours>) {
@@ -59,21 +69,32 @@ impl Upkeep {
     }
 }
 
-async fn run(folder: Folder, mut changes: watch::Receiver<Wanted>) {
+async fn run(
+    folder: Folder,
+    mut changes: watch::Receiver<Wanted>,
+    outage: watch::Sender<Option<String>>,
+) {
     loop {
         let wanted = changes.borrow_and_update().clone();
         let is_done = match wanted {
             Wanted::Containers(_) => {
-                if let Ok(engine) = Engine::open(&folder) {
-                    let _ = network::ensure(&engine).await;
-                    let _ = cleanup::sweep(&engine).await;
-                }
+                let kept_up = async {
+                    let engine = Engine::open(&folder)?;
+                    engine.ping().await?;
+                    let network = network::ensure(&engine).await;
+                    cleanup::sweep(&engine).await.and(network)
+                };
+                outage.send_replace(match kept_up.await {
+                    Err(Failure::Unknown(why)) => Some(why),
+                    _ => None,
+                });
                 false
             }
             Wanted::NoContainers => cleanup::finish(&folder).await == Ok(true),
             Wanted::Unknown => true,
         };
-        let pause = if is_done { Duration::MAX } else { INTERVAL };
+        let usual = if outage.borrow().is_some() { 2 * RETRY_PAUSE } else { INTERVAL };
+        let pause = if is_done { Duration::MAX } else { usual };
         if let Ok(Err(_)) = timeout(pause, changes.changed()).await {
             return;
         }

@@ -15,11 +15,8 @@ pub use self::{
     published::Published,
     source::{Build, ImageSource, Pull},
 };
+pub use crate::model::RESOLVED_IMAGE;
 use crate::model::{Difference, Fields, Place, Span, fields, template};
-
-/// The field in which trueup records the image that `image` or `build` gave. It is in the spec, so
-/// that the history has it and a rollback restores it.
-pub const RESOLVED_IMAGE: &str = "resolved_image";
 
 /// The name under which that image is shown to operators.
 pub const IMAGE_ID: &str = "image_id";
