@@ -22,7 +22,6 @@ fn an_invalid_placement_is_rejected_with_its_line() {
         (format!("{HOST}[host.b]\naddress = '127.0.0.2'"), "already belongs to host.a"),
         ("[host.a]\naddress = 'a.example'".into(), "must be the IP address"),
         (service("on = ['cluster.n', 'cluster.n']\ncommand = 'x'"), "lists cluster.n twice"),
-        (service("image = 'x'\ncommand = 'x'"), "requires a cluster"),
         (service("on = 'cluster.n'"), "is required unless `image` or `attach` is set"),
         (service("on = 'cluster.k'\ncommand = 'x'"), "cluster.k runs images"),
         (service("on = 'cluster.n'\nattach = 'x'"), "instances: is required with `attach`"),

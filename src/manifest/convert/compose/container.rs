@@ -1,6 +1,6 @@
 //! Converts the settings that go to the engine nearly as they are, and the limits.
 
-use super::{draft::Draft, node::Node, units};
+use super::{draft::Draft, node::Node, project::Project, units};
 
 const TEXTS: [(&str, &str); 3] =
     [("platform", "platform"), ("user", "user"), ("working_dir", "dir")];
@@ -21,6 +21,14 @@ pub fn convert(draft: &mut Draft) -> Result<(), String> {
     }
     for key in LISTS {
         for item in node.take_items(key)? {
+            if key == "dns" && is_fixed_address(draft.project, item.str()?) {
+                draft.note(
+                    &item.at,
+                    key,
+                    "left out, because it is a container's fixed address, which is not kept",
+                );
+                continue;
+            }
             draft.push(&format!("container.{key}"), item.str()?, &item.at)?;
         }
     }
@@ -38,6 +46,11 @@ pub fn convert(draft: &mut Draft) -> Result<(), String> {
     set_size(draft, "container.shm_size", node.take("shm_size"))?;
     convert_limits(draft)?;
     convert_open_files(draft)
+}
+
+fn is_fixed_address(project: &Project, ip: &str) -> bool {
+    let networks = project.members.iter().filter_map(|it| it.node.get("networks")?.entries().ok());
+    networks.flatten().any(|(_, network)| network.get_str("ipv4_address") == Some(ip))
 }
 
 fn set_size(draft: &mut Draft, field: &str, node: Option<&Node>) -> Result<(), String> {

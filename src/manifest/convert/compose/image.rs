@@ -44,6 +44,10 @@ pub fn convert(draft: &mut Draft) -> Result<bool, String> {
             draft.note(&node.at, "", "left out; trueup has no equivalent of `provider`");
             return Ok(false);
         }
+        (None, None) if !draft.member.is_active => {
+            draft.note(&node.at, "", "left out, because it has no `image` or `build`");
+            return Ok(false);
+        }
         (None, None) => {
             let name = draft.member.name;
             let hint = if node.get("image").is_some() { "; is a variable not set?" } else { "" };
@@ -84,10 +88,12 @@ fn is_local(build: &Node) -> bool {
 fn builder<'a>(project: &'a Project, image: &str) -> Option<&'a Member<'a>> {
     let untagged = |name: &str| name.strip_suffix(":latest").unwrap_or(name).to_owned();
     let wanted = untagged(image);
-    project.members.iter().filter(|it| it.node.get("build").is_some()).find(|member| {
+    let builders = project.members.iter().filter(|it| it.node.get("build").is_some());
+    let of_it = builders.filter(|member| {
         let default = || format!("{}-{}", project.loaded.name, member.name);
         member.node.get_str("image").map_or_else(default, untagged) == wanted
-    })
+    });
+    of_it.min_by_key(|member| !member.is_active)
 }
 
 fn convert_build(draft: &mut Draft, build: &Node) -> Result<(), String> {

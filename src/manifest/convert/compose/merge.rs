@@ -80,7 +80,8 @@ pub fn merge(key: &str, base: &mut Node, mut over: Node) {
         {
             items.extend(more);
         }
-        (_, Content::Null) if over.tag == Tag::Merge => {}
+        (_, Content::Null)
+            if over.tag == Tag::Merge && !["command", "entrypoint"].contains(&key) => {}
         (_, content) => {
             over.content = content;
             *base = over;

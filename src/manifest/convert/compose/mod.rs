@@ -16,6 +16,7 @@ mod mounts;
 mod network;
 mod node;
 mod notes;
+mod one_shot;
 mod passwords;
 mod paths;
 mod ports;

@@ -9,15 +9,18 @@ use crate::secrets::likely;
 /// Each pattern's last group that matches is a password. If the pattern has a group `name`, that
 /// holds only when the name suggests one. `\x00` ends an argument, `WORDS` is any further
 /// arguments, and `GAPVALUE` is the next argument, with or without quotes.
-const PATTERNS: [&str; 13] = [
+const PATTERNS: [&str; 16] = [
     r"://[^/\s\x00:@]*:([^/\s\x00]+)@",
     r"://[^/\s\x00:@]+:([^\s\x00@:]*[^\s\x00@:0-9/][^\s\x00@:]*/[^\s\x00@:]*)@[\w.-]+(?::\d+|/)",
-    r"[\w.-]+:([^\s\x00]+)@(?:tcp|unix)\(",
+    r"[\w.-]+:([^\s\x00]+)@(?:tcp|unix)?\(",
+    r"jdbc:oracle:\w+:[\w.-]+/([^\s\x00@]+)@",
+    r"(?i)<[\w.-]*(?:password|secret)>([^<\x00]+)</",
+    r"\bmc[ \x00](?:alias[ \x00]set|config[ \x00]host[ \x00]add)(?:[ \x00]+[^\s\x00;&|]+){3}GAPVALUE",
     r"(?:^|\x00)--?(?<name>[\w.-]+)=([^\x00]+)",
     r#"(?<name>[A-Za-z][\w.-]*)(?:["'\]]* ?= ?|["']: *|: +)(?:"([^"\x00]+)"|'([^'\x00]+)')"#,
     r#"(?:^|[\s\x00;&?,"'(=])-*(?<name>[A-Za-z][\w.-]*)(?:=| = |: +)([^\s\x00;&"',?=][^\s\x00;&"',]*)"#,
     r"(?:^|[\s\x00])--(?<name>[\w.-]+)GAPVALUE",
-    r"\b(?:requirepass|masterauth|Bearer|Authorization: Basic)GAPVALUE",
+    r"(?:[ \x00]-password|\brequirepass|\bmasterauth|\bBearer|\bAuthorization: Basic)GAPVALUE",
     r#"\b(?:mysql|mariadb)[\w-]*WORDS[ \x00]-p(?:"([^"\x00]+)"|'([^'\x00]+)'|([^\s\x00;&|"']+))"#,
     r"\b(?:(?:redis|valkey)-cliWORDS[ \x00]-a|sqlcmdWORDS[ \x00]-P)GAPVALUE",
     r"\b(?:mongo|mongosh|mongodump|mongorestore|cqlsh|sshpass)WORDS[ \x00]-pGAPVALUE",
@@ -72,7 +75,8 @@ fn is_password_name(name: &str) -> bool {
             &TOPICS.iter().fold(name.to_owned(), |name, it| name.replace(it, "")),
         );
     (likely::is_secret_name(name) && !is_setting)
-        || ["dbpass", "rootpw", "requirepass"].iter().any(|it| lower.ends_with(it))
+        || (["pass", "rootpw", "psk", "dbroot"].iter().any(|it| lower.ends_with(it))
+            && !["bypass", "compass", "proxy_pass"].iter().any(|it| lower.ends_with(it)))
 }
 
 fn is_flagged(name: &str, value: &str) -> bool {
@@ -149,6 +153,11 @@ mod tests {
             "serve|--admin-token=sesame|",
             "redis-server|--save|60|--requirepass|sesame|",
             "serve --verbose --password sesame",
+            "serve -password sesame",
+            "exporter:sesame@(db:3306)/",
+            "jdbc:oracle:thin:scott/sesame@db",
+            "<password>sesame</password>",
+            "mc alias set m http://minio:9000 admin sesame; mc mb m/b",
             "mysqladmin|ping|-h|db|-psesame|",
             "redis-cli -a 'sesame' ping",
             "sh|-c|PGPASSWORD=sesame psql|",

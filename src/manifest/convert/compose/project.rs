@@ -9,6 +9,7 @@ use super::{
     load::Loaded,
     node::{Line, Node},
     notes::Notes,
+    one_shot::is_one_shot,
     ports,
     variables::Interpolator,
 };
@@ -19,37 +20,6 @@ use crate::{
 };
 
 const MAX_SERVICES: usize = 1000;
-/// Words in a service's name that suggest that it runs once.
-const ONE_SHOT_NAMES: [&str; 12] = [
-    "bootstrap",
-    "createbuckets",
-    "fixtures",
-    "init",
-    "initdb",
-    "migrate",
-    "migration",
-    "migrations",
-    "migrator",
-    "seed",
-    "seeder",
-    "setup",
-];
-/// These suggest it too, but only outside the active profiles.
-const ON_REQUEST_NAMES: [&str; 6] = ["backup", "cli", "lint", "restore", "test", "tests"];
-const ONE_SHOT_ARGUMENTS: [&str; 6] =
-    ["collectstatic", "db:migrate", "db:prepare", "db:seed", "loaddata", "migrate"];
-const LASTING_WORDS: [&str; 10] = [
-    "beat",
-    "consumer",
-    "cron",
-    "daemon",
-    "scheduler",
-    "serve",
-    "server",
-    "sleep",
-    "tail",
-    "worker",
-];
 
 pub struct Project<'a> {
     pub folder: &'a Folder,
@@ -176,38 +146,4 @@ fn waits<'a>(services: &[(&'a str, &'a Node)]) -> Result<BTreeSet<(&'a str, &'a 
         );
     }
     Ok(all)
-}
-
-/// Guesses whether a service runs once. A wrong no would run it over and over, and a wrong yes
-/// would keep `apply` waiting. `stands_out` says whether a missing `restart` counts as `no`.
-fn is_one_shot(name: &str, node: &Node, is_active: bool, stands_out: bool) -> bool {
-    let policy = node.get("deploy").and_then(|it| it.get("restart_policy")?.get_str("condition"));
-    let restart = node.get_str("restart").or(policy).unwrap_or(if stands_out { "no" } else { "" });
-    let is_checked = node.get("healthcheck").is_some_and(|it| it.get("disable").is_none());
-    if ["always", "unless-stopped", "any"].contains(&restart)
-        || is_checked
-        || ["ports", "expose"].iter().any(|key| node.get(key).is_some())
-    {
-        return false;
-    }
-    let name = name.to_lowercase();
-    let words: Vec<_> = name.split(['-', '_', '.']).collect();
-    let commands =
-        ["entrypoint", "command"].into_iter().filter_map(|key| node.get(key)?.items().ok());
-    let command = commands
-        .flatten()
-        .filter_map(|it| Some(&*it.text().ok()?.value))
-        .collect::<Vec<_>>()
-        .join(" ");
-    // What runs last decides, as in `migrate && serve`.
-    let last = command.trim_end().rsplit(['&', ';', '\n']).next().unwrap_or_default();
-    let arguments: Vec<_> = last.split([' ', '"', '\'']).collect();
-    let has = |words: &[&str], wanted: &[&str]| words.iter().any(|word| wanted.contains(word));
-    let is_lasting = has(&words, &LASTING_WORDS) || has(&arguments, &LASTING_WORDS);
-    has(&words[words.len() - 1..], &ONE_SHOT_NAMES)
-        || !is_lasting
-            && (has(&words, &ONE_SHOT_NAMES)
-                || (!is_active && has(&words, &ON_REQUEST_NAMES))
-                || has(&arguments, &ONE_SHOT_ARGUMENTS)
-                || (["no", "none", "false"].contains(&restart) && !command.is_empty()))
 }

@@ -20,6 +20,9 @@ use crate::{
 const HTTP_PORTS: [u16; 12] =
     [80, 2368, 3000, 4000, 4200, 5000, 5173, 5601, 8000, 8080, 8081, 8888];
 
+/// Ports of debuggers and of FTP's data connections, which are rarely a service's main one.
+const SIDE_PORTS: [u16; 6] = [20, 2345, 5005, 5678, 9003, 9229];
+
 pub struct Route {
     service: String,
     listen: SocketAddr,
@@ -30,7 +33,13 @@ pub struct Route {
 /// Sets the service's ports, and returns the routes that it needs.
 pub fn convert(draft: &mut Draft) -> Result<Vec<Route>, String> {
     let member = draft.member;
-    let ports = ports::read(draft.node.take_items("ports")?)?;
+    let ports = match ports::read(draft.node.take_items("ports")?) {
+        Err(why) if !member.is_active => {
+            draft.note(&draft.node.at, "ports", format!("left out: {why}"));
+            Vec::new()
+        }
+        ports => ports?,
+    };
     let checked = health::http_ports(draft.node, member.name);
     let is_http = |port: &Port| match port.app_protocol {
         Some(stated) => stated.eq_ignore_ascii_case("http"),
@@ -38,8 +47,29 @@ pub fn convert(draft: &mut Draft) -> Result<Vec<Route>, String> {
     };
     // A balancer listens even while its service is stopped, which could take another's port.
     let routable = ports.iter().filter(|port| port.protocol == "tcp" && member.is_active);
-    let main = routable.min_by_key(|port| (port.published == 0, !is_http(port)));
+    let stated = draft.node.get("environment").and_then(|it| it.get_str("PORT")?.parse().ok());
+    let test = draft.node.get("healthcheck").and_then(|it| it.get("test")?.items().ok());
+    let test = test.into_iter().flatten().filter_map(|it| Some(&*it.text().ok()?.value));
+    let tested: Vec<u16> =
+        test.flat_map(|it| it.split([' ', ':', '/'])).filter_map(|it| it.parse().ok()).collect();
+    let main = routable.clone().min_by_key(|port| {
+        let (target, is_unbound) = (port.target, port.published == 0);
+        (
+            is_unbound,
+            stated != Some(target),
+            !is_http(port),
+            !tested.contains(&target),
+            SIDE_PORTS.contains(&target),
+        )
+    });
     if let Some(main) = main {
+        if stated != Some(main.target) && routable.clone().any(|it| it.target != main.target) {
+            let why = format!(
+                "{} is taken for its main port, so it is passed in PORT and has to be listening",
+                main.target
+            );
+            draft.note(main.at, "ports", why);
+        }
         draft.set("port", "auto", main.at);
         draft.set("container_port", main.target, main.at);
     }

@@ -19,6 +19,21 @@ use crate::{
 const MAX_ADDED: usize = 1000;
 /// The limit on the passwords that every text is searched for.
 const MAX_KNOWN: usize = 200;
+/// Passwords that mean something else wherever else they appear.
+const COMMON_WORDS: [&str; 12] = [
+    "admin",
+    "debug",
+    "default",
+    "demo",
+    "development",
+    "example",
+    "local",
+    "password",
+    "root",
+    "secret",
+    "test",
+    "user",
+];
 /// Names that trueup, Compose or Docker would read from `.env` as settings.
 const RESERVED: [&str; 3] = ["TRUEUP_", "COMPOSE_", "DOCKER_"];
 
@@ -55,6 +70,7 @@ impl<'a> Secrets<'a> {
     pub fn learn(&mut self, text: &Text, place: Place, is_ordinary: bool) -> Result<(), String> {
         if place.variable.is_some_and(|name| passwords::is_password(name, &text.value)) {
             self.template(text, place)?;
+            let is_ordinary = is_ordinary || COMMON_WORDS.contains(&&*text.value.to_lowercase());
             if !is_ordinary && text.value.len() >= 4 && self.known.len() < MAX_KNOWN {
                 self.known.insert(text.value.clone());
             }

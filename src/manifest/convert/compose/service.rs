@@ -89,7 +89,7 @@ fn convert_dependencies(draft: &mut Draft) -> Result<(), String> {
         how.take("condition");
         let is_required = how.take_flag("required")? != Some(false);
         match draft.project.member(name) {
-            None if is_required => {
+            None if is_required && draft.member.is_active => {
                 return Err(how.at.error(format!("there is no service `{name}` to depend on")));
             }
             Some(other) if other.is_active || !draft.member.is_active => {

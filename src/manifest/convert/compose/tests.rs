@@ -58,6 +58,12 @@ fn only_what_evidently_runs_once_becomes_a_task() {
         ("db-init", "restart: on-failure", true),
         ("app", "command: ./manage.py migrate", true),
         ("app", "restart: 'no', command: make", true),
+        ("app", "restart: 'no', command: --skip-ssl", false),
+        ("app", "restart: 'no', command: redis-server --appendonly yes", false),
+        ("app", "restart: 'no', command: 'php artisan queue:work'", false),
+        ("mongo-init", "command: 'sh -c \"mongosh init.js; sleep infinity\"'", false),
+        ("cassandra-seed", "user: a", false),
+        ("mc", "entrypoint: 'sh -c \"mc mb m/b; exit 0;\"'", true),
         ("app", "command: sh -c './manage.py migrate && gunicorn app'", false),
         ("app", "restart: 'no'", false),
         ("worker", "restart: 'no', command: make", false),
@@ -183,4 +189,53 @@ services:
         assert!(!shown.contains("hunter2"), "{shown}");
         converted.is_ok()
     });
+}
+
+#[test]
+fn the_main_port_is_the_one_that_the_program_serves_on() {
+    for (keys, port) in [
+        ("ports: ['9229:9229', '3001:3001']", 3001),
+        ("ports: ['80:80', '8443:8443'], environment: [PORT=8443]", 8443),
+        ("ports: ['7000:7000', '9090:9090'], healthcheck: {test: nc -z localhost 9090}", 9090),
+    ] {
+        let converted = services(&format!("a: {{image: x, {keys}}}"));
+        assert_eq!(converted["service"]["a"]["container_port"], port, "{keys}");
+    }
+}
+
+#[test]
+fn null_in_an_override_restores_the_images_command() {
+    let base = ("compose.yaml", "services: {a: {image: x, command: foo, entrypoint: bar}}");
+    let over = ("compose.override.yaml", "services: {a: {command: null, entrypoint: null}}");
+    let service = &manifest(&[base, over])["service"]["a"];
+    assert!(service["command"].is_null() && service["entrypoint"].is_null(), "{service}");
+}
+
+#[test]
+fn a_password_is_known_by_its_ending_and_a_common_word_is_one_only_there() {
+    let all = services(
+        "db: {image: x, environment: {ADMINPASS: Sesame1, DB_PASSWORD: test, CACHE_BYPASS: cookie}}, \
+         a: {build: {context: ., args: {NODE_ENV: test}}}",
+    );
+    let env = &all["service"]["db"]["env"];
+    assert_eq!([&env["ADMINPASS"], &env["CACHE_BYPASS"]], ["${{ secret.ADMINPASS }}", "cookie"]);
+    assert_eq!(all["service"]["a"]["build"]["args"]["NODE_ENV"], "test");
+}
+
+#[test]
+fn a_service_that_is_not_started_changes_nothing_for_those_that_are() {
+    let all = services(
+        "dev: {image: app, build: {context: ., target: dev}, profiles: [x], depends_on: [gone], ports: ['2000-9000:2000-9000/udp']}, \
+         bare: {profiles: [x]}, prod: {image: app, build: {context: ., target: prod}}, user: {image: app}",
+    );
+    assert_eq!(all["service"]["user"]["build"]["target"], "prod");
+    assert!(all["service"]["bare"].is_null());
+}
+
+#[test]
+fn a_name_server_at_a_fixed_address_of_the_old_network_is_left_out() {
+    let all = services(
+        "dns: {image: x, networks: {n: {ipv4_address: 172.22.1.254}}}, a: {image: x, dns: [172.22.1.254, 9.9.9.9]}",
+    );
+    assert_eq!(all["service"]["a"]["container"]["dns"], json!(["9.9.9.9"]));
 }
