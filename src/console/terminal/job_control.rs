@@ -19,6 +19,7 @@ pub fn follow(screen: Screen, messages: Sender<Message>) -> io::Result<()> {
     let (mut tstp, mut ttin) = (listen(Signal::TSTP)?, listen(Signal::TTIN)?);
     let (mut ttou, mut cont) = (listen(Signal::TTOU)?, listen(Signal::CONT)?);
     tokio::spawn(async move {
+        let mut stopped_in_background = false;
         loop {
             let is_stop = tokio::select! {
                 biased;
@@ -27,12 +28,17 @@ pub fn follow(screen: Screen, messages: Sender<Message>) -> io::Result<()> {
                 _ = ttin.recv() => true,
                 _ = ttou.recv() => true,
             };
+            if is_stop {
+                stopped_in_background = terminal::is_in_background();
+            }
             let own = screen.clone();
             let _ = os::blocking(move || if is_stop { own.stop() } else { own.resume() }).await;
-            // Discard pending SIGTTIN and SIGTTOU: each use of the terminal from the background
-            // raised another.
-            for stops in [&mut ttin, &mut ttou] {
-                futures_util::FutureExt::now_or_never(stops.recv());
+            // Each use of the terminal from the background raised another SIGTTIN or SIGTTOU. After
+            // a stop in the foreground, a pending one is a new request.
+            if stopped_in_background {
+                for stops in [&mut ttin, &mut ttou] {
+                    futures_util::FutureExt::now_or_never(stops.recv());
+                }
             }
             let _ = messages.send(Message::Resized).await;
         }
