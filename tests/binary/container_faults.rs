@@ -59,6 +59,24 @@ fn an_agent_killed_at_any_request_duplicates_and_leaks_nothing() {
 
 #[test]
 #[ignore = "needs a container engine"]
+fn a_new_agent_keeps_containers_in_the_balancer_while_the_engines_socket_is_missing() {
+    let (project, relay) = behind_relay(&format!("{WEB}{ROUTE}"));
+    let (pids, port) = (project.pids(), project.balancers()[0].1);
+    let socket = std::path::Path::new(relay.address.trim_start_matches("unix://"));
+    std::fs::rename(socket, socket.with_extension("away")).unwrap();
+    processes::kill(project.agent().unwrap());
+    project.run("scale web 1").exits(0);
+    wait_until("it is reported", || project.run("status --check").out.contains("no such socket"));
+    project.wait_until_healthy("web", 1);
+    assert_eq!((http::get(port, "/").unwrap().body, project.pids()), ("one".into(), pids));
+
+    std::fs::rename(socket.with_extension("away"), socket).unwrap();
+    project.run("restart web").exits(0);
+    project.destroy();
+}
+
+#[test]
+#[ignore = "needs a container engine"]
 fn an_engine_that_does_not_answer_is_unknown_and_nothing_is_replaced_or_forgotten() {
     let health = "instances = 2\nhealth = { command = ['true'], interval = '100ms', failures = 1, restart = '0s' }\n";
     let (project, relay) = behind_relay(&format!("{WEB}{health}{ROUTE}"));

@@ -114,7 +114,8 @@ impl<'a> Builder<'a> {
         let (mut last, mut failure) = (VecDeque::new(), None);
         {
             let credentials = Some(self.credentials().await);
-            let mut events = pin!(self.engine.docker.build_image(options, credentials, Some(body)));
+            let mut events =
+                pin!(self.engine.docker().build_image(options, credentials, Some(body)));
             while let Some(event) = events.next().await {
                 let Ok(event) = event.map_err(|it| failure = Some(self.engine.failure(&it))) else {
                     break;

@@ -213,7 +213,7 @@ impl Config<'_> {
             name: Some(self.name.to_owned()),
             platform: platform.unwrap_or_default(),
         };
-        let created = engine.change(engine.docker.create_container(Some(options), body)).await;
+        let created = engine.change(engine.docker().create_container(Some(options), body)).await;
         Ok(created
             .map_err(|it| it.explained(|why| format!("cannot create its container: {why}")))?
             .id)

@@ -1,6 +1,11 @@
 //! The connection to the container engine.
 
-use std::{env, path::Path, time::Duration};
+use std::{
+    env,
+    path::Path,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use bollard::{
     Docker,
@@ -38,7 +43,10 @@ type Reply<'a, T> = BoxFuture<'a, Result<T, Failure>>;
 
 #[derive(Clone)]
 pub struct Engine {
-    pub docker: Docker,
+    /// Set once the engine's socket has been seen, without which bollard makes no client.
+    client: Arc<OnceLock<Docker>>,
+    /// Fails every call.
+    without_socket: Docker,
     pub owner: Owner,
     pub folder: Folder,
 }
@@ -62,14 +70,31 @@ pub fn register(folder: &Folder, stack: &str) -> Result<(), String> {
 
 impl Engine {
     fn of(folder: &Folder, owner: Owner) -> Result<Self, Failure> {
-        let docker = Docker::connect_with_host(&owner.engine).map_err(|error| match error {
-            Error::UnsupportedURISchemeError { .. } => Failure::Failed(format!(
+        if let Err(Error::UnsupportedURISchemeError { .. }) =
+            Docker::connect_with_host(&owner.engine)
+        {
+            return Err(Failure::Failed(format!(
                 "the container engine must be on this machine, at a unix:// or tcp:// address, not {}",
                 owner.engine
-            )),
-            _ => unanswered(&owner, "there is no such socket"),
-        })?;
-        Ok(Self { docker: docker.with_timeout(Span::LONGEST), owner, folder: folder.clone() })
+            )));
+        }
+        let fail = |_| async { Err(std::io::Error::other("there is no such socket").into()) };
+        let without_socket = Docker::connect_with_custom_transport(
+            fail,
+            Some("http://engine"),
+            1,
+            bollard::API_DEFAULT_VERSION,
+        )
+        .map_err(|error| root_cause(&error))?;
+        Ok(Self { client: Arc::default(), without_socket, owner, folder: folder.clone() })
+    }
+
+    pub fn docker(&self) -> &Docker {
+        let connect = || {
+            let client = Docker::connect_with_host(&self.owner.engine).ok()?;
+            Some(self.client.get_or_init(|| client.with_timeout(Span::LONGEST)))
+        };
+        self.client.get().or_else(connect).unwrap_or(&self.without_socket)
     }
 
     /// Returns the engine that the folder uses, or `None` if it has never used one.
@@ -155,18 +180,18 @@ impl Engine {
     }
 
     pub async fn start(&self, id: &str) -> Result<(), Failure> {
-        let started = self.change(self.docker.start_container(id, None)).await;
+        let started = self.change(self.docker().start_container(id, None)).await;
         started
             .map(drop)
             .map_err(|it| it.explained(|why| format!("cannot start its container: {why}")))
     }
 
     pub async fn ping(&self) -> Result<(), Failure> {
-        self.read(self.docker.ping()).await.map(drop)
+        self.read(self.docker().ping()).await.map(drop)
     }
 
     pub async fn inspect(&self, name: &str) -> Result<Option<ContainerInspectResponse>, Failure> {
-        self.find(self.docker.inspect_container(name, None)).await
+        self.find(self.docker().inspect_container(name, None)).await
     }
 
     /// Returns the containers that this folder has made, whether or not they run.
@@ -176,7 +201,7 @@ impl Engine {
             filters: Some(self.owner.filter()),
             ..Default::default()
         };
-        let mut all = self.read(self.docker.list_containers(Some(options))).await?;
+        let mut all = self.read(self.docker().list_containers(Some(options))).await?;
         all.retain(|it| {
             let name = it.labels.as_ref().and_then(|labels| labels.get(owner::NAME));
             self.owner.owns(it.labels.as_ref()) && name.is_some_and(|name| name == name_of(it))
@@ -187,14 +212,14 @@ impl Engine {
     /// Sends a signal. A container that is not running needs none.
     pub async fn signal(&self, id: &str, signal: &str) -> Result<(), Failure> {
         let options = KillContainerOptions { signal: signal.to_owned() };
-        let request = self.docker.kill_container(id, Some(options));
+        let request = self.docker().kill_container(id, Some(options));
         self.change(unless(&[NOT_FOUND, CONFLICT], request)).await.map(drop)
     }
 
     /// Kills and removes a container, with its anonymous volumes, and returns once it is gone.
     pub async fn remove(&self, id: &str) -> Result<(), Failure> {
         let options = RemoveContainerOptions { force: true, v: true, link: false };
-        let request = self.docker.remove_container(id, Some(options));
+        let request = self.docker().remove_container(id, Some(options));
         // A conflict means that someone else is removing it.
         if self.change(unless(&[NOT_FOUND, CONFLICT], request)).await?.is_none() {
             let gone = async {

@@ -135,7 +135,7 @@ pub async fn ensure(
 }
 
 async fn inspect(engine: &Engine, name: &str) -> Result<Option<ImageInspect>, Failure> {
-    let found = engine.find(engine.docker.inspect_image(name, None::<InspectImageOptions>)).await;
+    let found = engine.find(engine.docker().inspect_image(name, None::<InspectImageOptions>)).await;
     found.map_err(|it| it.explained(|why| format!("image {name}: {why}")))
 }
 
@@ -151,7 +151,7 @@ fn is_for(image: &ImageInspect, platform: Option<&str>) -> bool {
 /// Asks the registry whether the tag still stands for the local image.
 async fn is_latest(engine: &Engine, tag: &str, local: &ImageInspect) -> Result<bool, Failure> {
     let credentials = credentials::of(tag).await.ok().flatten();
-    let remote = engine.change(engine.docker.inspect_registry_image(tag, credentials)).await;
+    let remote = engine.change(engine.docker().inspect_registry_image(tag, credentials)).await;
     let unasked = |why| format!("cannot ask the registry for {tag}: {why}");
     let digest = remote.map_err(|it| it.explained(unasked))?.descriptor.digest;
     Ok(digest
@@ -185,7 +185,7 @@ async fn pull(
     let unread = credentials.as_ref().err().map(|why| format!(" ({why})")).unwrap_or_default();
     let failed = |why| format!("cannot pull {name}: {why}{unread}");
     let mut events =
-        pin!(engine.docker.create_image(Some(options), None, credentials.ok().flatten()));
+        pin!(engine.docker().create_image(Some(options), None, credentials.ok().flatten()));
     let mut layers = BTreeMap::<_, (i64, i64)>::new();
     let stalled = |_| failed(format!("nothing has arrived for {}", Span(PULL_SILENCE)));
     while let Some(event) = timeout(PULL_SILENCE, events.next()).await.map_err(stalled)? {

@@ -71,7 +71,7 @@ pub async fn stop(engine: &Engine, id: &str, launch: &Launch) -> Result<bool, Fa
     let stopped = async || {
         // The wait ends with an error for every exit code but 0, and when the engine goes away.
         while engine.inspect(id).await?.as_ref().is_some_and(engine::is_running) {
-            let mut exits = std::pin::pin!(engine.docker.wait_container(id, None));
+            let mut exits = std::pin::pin!(engine.docker().wait_container(id, None));
             let _ = timeout(NOTICE_TIME, futures_util::StreamExt::next(&mut exits)).await;
             sleep(POLL).await;
         }

@@ -49,7 +49,7 @@ async fn lock(folder: &Folder) -> Result<Lock, String> {
 }
 
 async fn find(engine: &Engine, name: &str) -> Result<Option<NetworkInspect>, Failure> {
-    match engine.find(engine.docker.inspect_network(name, None)).await? {
+    match engine.find(engine.docker().inspect_network(name, None)).await? {
         Some(other) if !engine.owner.owns(other.labels.as_ref()) => {
             Err(format!("the engine has a network called {name} that is not this stack's").into())
         }
@@ -69,7 +69,7 @@ pub async fn ensure(engine: &Engine) -> Result<Network, Failure> {
         let request = NetworkCreateRequest { name: name.clone(), labels, ..Default::default() };
         let failed = |why| format!("cannot create the network {name}: {why}");
         engine
-            .change(engine.docker.create_network(request))
+            .change(engine.docker().create_network(request))
             .await
             .map_err(|it| it.explained(failed))?;
     }
@@ -121,7 +121,7 @@ pub async fn remove(engine: &Engine) -> Result<(), Failure> {
     if find(engine, &name).await?.is_some() {
         let failed = |why| format!("cannot remove the network {name}: {why}");
         engine
-            .change(engine.docker.remove_network(&name))
+            .change(engine.docker().remove_network(&name))
             .await
             .map_err(|it| it.explained(failed))?;
     }

@@ -190,7 +190,7 @@ async fn follow(engine: &Engine, id: &str, reads: bool, is_terminal: bool) -> Re
         ..Default::default()
     };
     let AttachContainerResults { input, output } =
-        engine.read(engine.docker.attach_container(id, Some(options))).await?;
+        engine.read(engine.docker().attach_container(id, Some(options))).await?;
     match engine.start(id).await {
         Ok(()) => {}
         Err(failed @ Failure::Failed(_)) => return Err(failed),
@@ -199,7 +199,8 @@ async fn follow(engine: &Engine, id: &str, reads: bool, is_terminal: bool) -> Re
             return Ok(KILLED);
         }
     }
-    let resize = |w, h| engine.docker.resize_container_tty(id, ResizeContainerTTYOptions { h, w });
+    let resize =
+        |w, h| engine.docker().resize_container_tty(id, ResizeContainerTTYOptions { h, w });
     let mut lost =
         attach::relay((reads.then_some(input), output), is_terminal.then_some(resize)).await.err();
     // As a process would on SIGPIPE.
@@ -248,16 +249,16 @@ async fn shell_in(engine: &Engine, container: &str) -> Result<i32, Failure> {
         tty: Some(tty),
         ..Default::default()
     };
-    let id = engine.read(engine.docker.create_exec(container, config)).await?.id;
+    let id = engine.read(engine.docker().create_exec(container, config)).await?.id;
     let options = Some(StartExecOptions { tty, ..Default::default() });
-    let started = engine.read(engine.docker.start_exec(&id, options)).await?;
+    let started = engine.read(engine.docker().start_exec(&id, options)).await?;
     if let StartExecResults::Attached { input, output } = started {
-        let resize = |w, h| engine.docker.resize_exec(&id, ResizeExecOptions { h, w });
+        let resize = |w, h| engine.docker().resize_exec(&id, ResizeExecOptions { h, w });
         attach::relay((Some(input), output), tty.then_some(resize))
             .await
             .map_err(|it| root_cause(&it))?;
     }
     let ended =
-        timeout(KILL_DELAY, engine.docker.inspect_exec(&id)).await.ok().and_then(Result::ok);
+        timeout(KILL_DELAY, engine.docker().inspect_exec(&id)).await.ok().and_then(Result::ok);
     Ok(ended.and_then(|it| it.exit_code?.try_into().ok()).unwrap_or(0))
 }

@@ -98,7 +98,7 @@ impl Output {
             since: self.cursor.and_then(|it| it.as_second().try_into().ok()).unwrap_or(0),
             ..Default::default()
         };
-        let messages = self.engine.docker.logs(&self.container, Some(options));
+        let messages = self.engine.docker().logs(&self.container, Some(options));
         let (mut batches, mut copied) = (pin!(messages.ready_chunks(BATCH)), self.cursor);
         loop {
             let batch = match follow_until {

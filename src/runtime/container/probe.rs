@@ -112,7 +112,7 @@ async fn command(
     let earlier = HUNG.lock().get(container).cloned();
     if let Some(earlier) = earlier {
         if engine
-            .find(engine.docker.inspect_exec(&earlier))
+            .find(engine.docker().inspect_exec(&earlier))
             .await?
             .is_some_and(|it| it.running == Some(true))
         {
@@ -127,8 +127,8 @@ async fn command(
         attach_stderr: Some(true),
         ..Default::default()
     };
-    let id = engine.read(engine.docker.create_exec(container, config)).await?.id;
-    let start = engine.docker.start_exec(&id, None::<StartExecOptions>);
+    let id = engine.read(engine.docker().create_exec(container, config)).await?.id;
+    let start = engine.docker().start_exec(&id, None::<StartExecOptions>);
     let (started, deadline, mut last) =
         (engine.read(start).await?, Instant::now() + limit, String::new());
     if let StartExecResults::Attached { mut output, .. } = started {
@@ -140,7 +140,7 @@ async fn command(
         }
     }
     loop {
-        let state = engine.read(engine.docker.inspect_exec(&id)).await?;
+        let state = engine.read(engine.docker().inspect_exec(&id)).await?;
         match state.exit_code.filter(|_| state.running != Some(true)) {
             Some(0) => return Ok(()),
             Some(code) => {

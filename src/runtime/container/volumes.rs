@@ -27,7 +27,7 @@ pub fn path_on_machine(folder: &Folder, path: &Path) -> PathBuf {
 }
 
 async fn find(engine: &Engine, name: &str) -> Result<Option<Volume>, Failure> {
-    engine.find(engine.docker.inspect_volume(name)).await
+    engine.find(engine.docker().inspect_volume(name)).await
 }
 
 /// Returns the volume of this name, which the engine creates if there is none.
@@ -37,7 +37,7 @@ async fn create(engine: &Engine, name: &str) -> Result<Volume, Failure> {
     }
     let labels = Some(engine.owner.labels(&engine.folder));
     let request = VolumeCreateRequest { name: Some(name.to_owned()), labels, ..Default::default() };
-    let created = engine.change(engine.docker.create_volume(request)).await;
+    let created = engine.change(engine.docker().create_volume(request)).await;
     created.map_err(|it| it.explained(|why| format!("cannot create the volume {name}: {why}")))
 }
 
@@ -100,7 +100,7 @@ async fn source(
 async fn refuse_if_in_use(engine: &Engine, source: &str) -> Result<(), Failure> {
     let filters = Some([("volume".to_owned(), vec![source.to_owned()])].into());
     let options = ListContainersOptions { filters, ..Default::default() };
-    let users = engine.read(engine.docker.list_containers(Some(options))).await?;
+    let users = engine.read(engine.docker().list_containers(Some(options))).await?;
     let other = users.iter().find(|it| {
         let mut mounts = it.mounts.iter().flatten().filter(|it| it.rw == Some(true));
         !engine.owner.owns(it.labels.as_ref())
@@ -162,7 +162,7 @@ pub struct StackVolumes {
 
 pub async fn list(folder: &Folder) -> Result<StackVolumes, Failure> {
     let Some(engine) = Engine::if_used(folder)? else { return Ok(StackVolumes::default()) };
-    let listed = engine.read(engine.docker.list_volumes(None::<ListVolumesOptions>)).await?;
+    let listed = engine.read(engine.docker().list_volumes(None::<ListVolumesOptions>)).await?;
     let (mut all, state) = (StackVolumes::default(), folder.state());
     for volume in listed.volumes.unwrap_or_default() {
         let has = |label: &str, value: &str| volume.labels.get(label).is_some_and(|it| it == value);
@@ -186,5 +186,5 @@ pub async fn remove(folder: &Folder, name: &str) -> Result<(), Failure> {
         return Ok(());
     }
     let engine = Engine::open(folder)?;
-    engine.change(engine.docker.remove_volume(name, None::<RemoveVolumeOptions>)).await
+    engine.change(engine.docker().remove_volume(name, None::<RemoveVolumeOptions>)).await
 }
