@@ -9,7 +9,7 @@
 //! | [`ops`] | the operations, written once for the console and the command line |
 //! | [`manifest`] | turns files into records |
 //! | [`kinds`] | one module for each kind of record |
-//! | [`drivers`] | clients for load balancers |
+//! | [`drivers`] | clients for load balancers and for OpenTofu's providers |
 //! | [`runtime`] | runs instances: processes, containers, Nomad, Kubernetes |
 //! | [`schema`], [`render`] | field definitions and validation; shared text and diffs |
 //! | [`monitor`] | traffic figures, events and causes, and the archive of them |

@@ -123,6 +123,12 @@ pub enum Command {
     Init(Init),
     /// Check the manifest by itself, with no store, secrets or network
     Validate,
+    /// Print the attributes of a provider's resource type or data source
+    Explain {
+        /// A type, such as `postgresql_role`, or a provider's name for its configuration and types
+        #[arg(value_name = "TYPE")]
+        name: String,
+    },
     /// Show what apply would do, and the values set live, without changing anything
     Plan {
         #[command(flatten)]
@@ -349,6 +355,7 @@ impl Command {
         matches!(
             self,
             Self::Validate
+                | Self::Explain { .. }
                 | Self::Plan { .. }
                 | Self::Refresh { check: true, .. }
                 | Self::Reconcile { check: true, .. }

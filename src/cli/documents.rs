@@ -1,4 +1,4 @@
-//! The `validate`, `plan` and `get` commands.
+//! The `validate`, `explain`, `plan` and `get` commands.
 
 use super::{
     exit::Exit,
@@ -13,24 +13,41 @@ use crate::{
     render::Severity,
 };
 
-pub fn validate(options: &Options) -> Result<Exit> {
+pub async fn validate(options: &Options) -> Result<Exit> {
     let folder = options.source()?.folder;
-    let records = ops::validate(&folder)?;
+    let ops::Validated { records, warnings } = ops::validate(&folder).await?;
     if options.json {
         output::json(
-            &serde_json::json!({ "environment": folder.environment(), "records": records }),
+            &serde_json::json!({ "environment": folder.environment(), "records": records, "warnings": warnings }),
         );
     } else {
         let (prefix, count) =
             (output::environment_prefix(), text::counted(records.len(), "record"));
         output::line(Severity::Good, &format!("{prefix}the manifest is valid, with {count}"));
+        for warning in &warnings {
+            output::line(Severity::Warning, &output::advice(warning));
+        }
+    }
+    Ok(Exit::Done)
+}
+
+pub async fn explain(options: &Options, name: &str) -> Result<Exit> {
+    const WIDTH: usize = 100;
+    let all = ops::explain(&options.source()?.folder, name).await?;
+    if options.json {
+        output::json(&all);
+        return Ok(Exit::Done);
+    }
+    for (at, explanation) in all.iter().enumerate() {
+        gap(at > 0);
+        explanation.lines(WIDTH).iter().for_each(|(severity, line)| output::line(*severity, line));
     }
     Ok(Exit::Done)
 }
 
 pub async fn plan(options: &Options, intent: &Intent, check: bool) -> Result<Exit> {
     let stack = options.stack().await?;
-    let mut preview = ops::plan(&stack, intent).await?;
+    let mut preview = ops::plan(&stack, intent, options.limits()).await?;
     preview.warnings = preview.warnings.iter().map(|it| output::advice(it)).collect();
     if options.json {
         output::json(&preview);

@@ -28,6 +28,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("reload", &["trueup reload db"]),
     ("pause", &["trueup pause shop"]),
     ("resume", &["trueup resume shop"]),
+    ("explain", &["trueup explain postgresql_database", "trueup explain pg"]),
     ("validate", &["trueup validate", "trueup -e staging validate --json"]),
     (
         "plan",

@@ -17,13 +17,19 @@ use crate::{
 
 /// Files that `init` suggests converting if it finds one and `--from` was not given, besides
 /// Compose's.
-const CONVERTIBLE: [&str; 5] =
-    ["Procfile", "process-compose.yaml", "process-compose.yml", "supervisord.conf", "crontab"];
+const CONVERTIBLE: [&str; 6] = [
+    "Procfile",
+    "process-compose.yaml",
+    "process-compose.yml",
+    "supervisord.conf",
+    "crontab",
+    "terraform.tfstate",
+];
 
 #[derive(clap::Args)]
 pub struct Init {
-    /// A compose.yaml, Procfile, process-compose.yaml, supervisord.conf or crontab to convert, or a
-    /// cluster to attach to: `nomad`, a Nomad URL, or `kubernetes`. Repeat it to lay one Compose
+    /// A compose.yaml, Procfile, process-compose.yaml, supervisord.conf, crontab or
+    /// terraform.tfstate to convert, or a cluster to attach to: `nomad`, a Nomad URL, or `kubernetes`. Repeat it to lay one Compose
     /// file over another
     #[arg(long, value_name = "SOURCE", value_hint = clap::ValueHint::FilePath)]
     from: Vec<String>,
@@ -72,9 +78,12 @@ pub async fn init(options: &Options, args: Init) -> Result<Exit> {
             ));
         }
         (None, Some((file, more))) => {
-            let written = init::from_file(&folder, file, more)?;
+            let written = init::from_file(&folder, file, more).await?;
             let mut next =
                 "Nothing has been run. Review the manifest, then run `trueup apply`.".to_owned();
+            if written.has_state {
+                "The resources are in trueup's state, and none was touched. Review the manifest, then run `trueup refresh` to compare them with it.\nFrom now on, do not apply with Terraform or OpenTofu.".clone_into(&mut next);
+            }
             if written.is_from_compose {
                 next += "\nIf Compose runs this stack, first run `docker compose down`, without -v, which keeps the data.";
             }

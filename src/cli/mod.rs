@@ -94,7 +94,8 @@ async fn dispatch(
                     .into(),
             ));
         }
-        Some(Command::Validate) => return documents::validate(options),
+        Some(Command::Validate) => return documents::validate(options).await,
+        Some(Command::Explain { name }) => return documents::explain(options, &name).await,
         Some(Command::Plan { wanted, check }) => {
             return documents::plan(options, &wanted.into(), check).await;
         }

@@ -1,3 +1,4 @@
 //! Clients for the outside systems that trueup configures.
 
 pub mod balancer;
+pub mod tofu;

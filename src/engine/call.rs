@@ -8,9 +8,9 @@ use serde_json::Value;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::progress::Progress;
+use super::{consult::SavedPlan, progress::Progress};
 use crate::{
-    model::{Address, Difference, Entry, Fields, fields, secret_ref, text},
+    model::{Address, Difference, Entry, Fields, fields, quoting::Syntax, secret_ref, text},
     secrets::{Mask, Vault},
 };
 
@@ -41,9 +41,22 @@ pub struct Call<'a> {
     /// drift that the plan showed.
     pub(super) planned: Option<(&'a Entry, &'a [Difference])>,
     pub(super) warnings: Mutex<Vec<String>>,
+    pub(super) access: Option<Fields>,
+    pub(super) saved: Option<SavedPlan>,
 }
 
 impl Call<'_> {
+    /// Returns the inputs of the record through which the resource is reached, with their secret
+    /// values. `None` if that record is not applied.
+    pub fn access(&self) -> Option<Result<Fields, String>> {
+        Some(self.vault.reveal(self.access.as_ref()?, |_| Some(Syntax::Plain)))
+    }
+
+    /// Returns what the kind's planner saved for this create or update.
+    pub fn saved_plan<T: 'static>(&self) -> Option<&T> {
+        self.saved.as_ref()?.downcast_ref()
+    }
+
     /// Reports the step's progress to anyone watching the operation.
     pub fn report_progress(&self, address: &Address, note: &str) {
         self.progress.iter().for_each(|progress| progress.note(address, &self.message(note)));

@@ -3,6 +3,7 @@
 
 use super::{
     call::{Before, Call},
+    consult::{Answer, Mistake, NoAnswer, Question, SavedPlan, Start},
     no_answer,
     progress::Progress,
     provider::{Applied, Editor, Fault, Provider},
@@ -21,13 +22,15 @@ use std::{borrow::Cow, time::Duration};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-#[derive(Clone, Copy)]
 pub struct Caller<'a> {
     pub provider: &'a dyn Provider,
     pub vault: &'a Vault,
     pub limit: Duration,
     pub cancel: &'a CancellationToken,
     pub progress: Option<&'a Progress>,
+    /// See [`Call::access`].
+    pub access: Option<Fields>,
+    pub saved: Option<SavedPlan>,
 }
 
 /// Returns the inputs with secret values substituted. Fails if a secret that the step needs is
@@ -44,8 +47,23 @@ pub fn revealed_inputs(
 }
 
 impl<'a> Caller<'a> {
+    pub fn new(
+        provider: &'a dyn Provider,
+        vault: &'a Vault,
+        limit: Duration,
+        cancel: &'a CancellationToken,
+    ) -> Self {
+        Self { provider, vault, limit, cancel, progress: None, access: None, saved: None }
+    }
+
+    /// Whether the kind encrypts its own results, which replace the earlier ones whole.
+    fn has_planner(&self) -> bool {
+        self.provider.editor().and_then(Editor::planner).is_some()
+    }
+
     fn call(&self, entries: &[&Entry]) -> Call<'a> {
-        let all = entries.iter().flat_map(|entry| [&entry.inputs, &entry.outputs]);
+        let all =
+            entries.iter().flat_map(|entry| [&entry.inputs, &entry.outputs]).chain(&self.access);
         Call {
             limit: self.limit,
             deadline: Instant::now() + self.limit,
@@ -60,6 +78,8 @@ impl<'a> Caller<'a> {
             vault: self.vault,
             progress: self.progress,
             planned: None,
+            access: self.access.clone(),
+            saved: self.saved.clone(),
         }
     }
 
@@ -71,13 +91,17 @@ impl<'a> Caller<'a> {
         if !has_secrets || self.provider.editor().is_none() {
             return Ok(Cow::Borrowed(entry));
         }
+        let inputs = revealed_inputs(self.provider, self.vault, &entry.inputs, deleting)?;
+        if self.has_planner() {
+            return Ok(Cow::Owned(Entry { inputs, ..entry.clone() }));
+        }
         // The call may not need a secret that appears in an output, so an unavailable one is left
         // as a reference.
         let reveal_or_keep = |text: &str| {
             self.vault.reveal_text(text, Syntax::Plain).unwrap_or_else(|_| secret_ref::bare(text))
         };
         Ok(Cow::Owned(Entry {
-            inputs: revealed_inputs(self.provider, self.vault, &entry.inputs, deleting)?,
+            inputs,
             outputs: fields::map_all_text(&entry.outputs, &reveal_or_keep),
             private: fields::map_all_text(&entry.private, &reveal_or_keep),
             ..entry.clone()
@@ -110,6 +134,11 @@ impl<'a> Caller<'a> {
     }
 
     fn applied(&self, call: &Call, entry: &Entry, applied: &Applied) -> Applied {
+        if self.has_planner() {
+            let (problems, warnings) =
+                (call.messages(&applied.problems), call.messages(&call.warnings.lock()));
+            return Applied { problems, warnings, ..applied.clone() };
+        }
         Applied {
             outputs: fields::overlaid(&entry.outputs, self.outputs(call, entry, &applied.outputs)),
             private: call
@@ -187,14 +216,48 @@ impl<'a> Caller<'a> {
             }
         };
         match self.bounded(&call, read).await {
-            Ok(Observation::Present { drift, outputs, problems }) => {
+            Ok(Observation::Present { drift, outputs, problems, private })
+                if self.has_planner() =>
+            {
+                Observation::Present { drift, outputs, problems: call.messages(&problems), private }
+            }
+            Ok(Observation::Present { drift, outputs, problems, .. }) => {
                 let (mut outputs, mut problems) =
                     (self.outputs(&call, entry, &outputs), call.messages(&problems));
                 problems.extend(self.withhold_earlier_values(entry, &mut outputs));
-                Observation::Present { drift: call.drift(entry, drift), outputs, problems }
+                Observation::Present {
+                    drift: call.drift(entry, drift),
+                    outputs,
+                    problems,
+                    private: Fields::new(),
+                }
             }
             Ok(absent) => absent,
             Err(fault) => Observation::unknown(fault.cause()),
+        }
+    }
+
+    /// Asks the kind's planner.
+    pub async fn consult(mut self, question: &Question) -> Result<Answer, NoAnswer> {
+        let planner = self.provider.editor().and_then(Editor::planner);
+        let planner =
+            planner.ok_or_else(|| "this kind does not plan its own changes".to_owned())?;
+        self.access.clone_from(&question.access);
+        let new = Entry::new(question.address.clone(), 0, question.inputs.clone());
+        let old = if let Start::Entry(old) = &question.start { old } else { &new };
+        let call = self.call(&[old, &new]);
+        let inputs = revealed_inputs(self.provider, self.vault, &question.inputs, false)?;
+        let revealed = Question { inputs, ..question.clone() };
+        let masked = |it: Mistake| Mistake { message: call.message(&it.message), ..it };
+        match timeout_at(call.deadline + self.provider.grace(), planner.plan(&revealed, &call))
+            .await
+        {
+            Ok(Ok(answer)) => Ok(Answer { warnings: call.messages(&answer.warnings), ..answer }),
+            Ok(Err(NoAnswer::Invalid(all))) => {
+                Err(NoAnswer::Invalid(all.into_iter().map(masked).collect()))
+            }
+            Ok(Err(NoAnswer::Failed(why))) => Err(call.message(&why).into()),
+            Err(_) => Err(no_answer(self.limit).into()),
         }
     }
 
@@ -239,6 +302,7 @@ impl<'a> Caller<'a> {
         let revealed = self.revealed(entry, true)?;
         let call = Call { planned: Some((entry, &[])), ..self.call(&[entry]) };
         self.bounded(&call, editor.delete(&revealed, &call)).await?;
-        Ok(Applied { warnings: call.warnings.into_inner(), ..Applied::default() })
+        let warnings = call.warnings.lock().iter().map(|it| call.mask.text(it)).collect();
+        Ok(Applied { warnings, ..Applied::default() })
     }
 }

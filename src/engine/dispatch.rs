@@ -69,7 +69,6 @@ pub fn is_ready_on(state: &State, address: &Address, place: &Place) -> bool {
 /// The result of reading each place just before a create.
 pub type PreCreateReads = BTreeMap<Place, Before>;
 
-#[derive(Clone, Copy)]
 pub struct Dispatcher<'a> {
     pub caller: Caller<'a>,
     /// `None` runs every call locally.
@@ -120,7 +119,7 @@ impl Dispatcher<'_> {
             let (drift, outputs, problems) = match read {
                 Ok(Reply::Seen(seen)) if places.len() == 1 => return seen,
                 Ok(Reply::Seen(Observation::Absent)) => continue,
-                Ok(Reply::Seen(Observation::Present { drift, outputs, problems })) => {
+                Ok(Reply::Seen(Observation::Present { drift, outputs, problems, .. })) => {
                     (drift, outputs, problems)
                 }
                 Ok(Reply::Seen(Observation::Unknown { reason })) => {
@@ -150,7 +149,7 @@ impl Dispatcher<'_> {
             let [from, to] = [json!(places), json!(present)].map(Some);
             drift.push(Difference { field: ON.to_owned(), from, to });
         }
-        Observation::Present { drift, outputs, problems }
+        Observation::Present { drift, outputs, problems, private: Fields::new() }
     }
 
     /// Reads each place where `new` is to be created and `old` does not exist. Fails if a named

@@ -1,16 +1,11 @@
 //! Runs a plan's steps in parallel, each as soon as its prerequisites have succeeded.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    ops::Range,
-};
+use std::collections::{BTreeMap, VecDeque};
 
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 
-use super::{
-    Context, once::RunPolicy, plan::Plan, planned_step::Step, step::Runner, step_result::StepResult,
-};
+use super::{Context, plan::Plan, planned_step::Step, step::Runner, step_result::StepResult};
 use crate::{
     model::{Action, Address, StepState},
     store::State,
@@ -41,11 +36,9 @@ pub async fn execute(
 ) -> Vec<StepResult> {
     let steps = &plan.steps[..];
     context.progress.stage(steps.iter().filter(|step| step.is_shown()).count());
-    let mut schedule =
-        Schedule { context, steps, policy: plan.policy, results: vec![None; steps.len()] };
-    let first_delete = steps.partition_point(|step| step.action != Action::Delete);
-    for half in [0..first_delete, first_delete..steps.len()] {
-        schedule.run(half, planned, delegate).await;
+    let mut schedule = Schedule { context, plan, steps, results: vec![None; steps.len()] };
+    for is_late in [false, true] {
+        schedule.run(Half { steps, is_late }, planned, delegate).await;
     }
     schedule
         .results
@@ -54,26 +47,47 @@ pub async fn execute(
         .collect()
 }
 
+/// The deletes at the end of a plan, or all the steps before them.
+#[derive(Clone, Copy)]
+struct Half<'a> {
+    steps: &'a [Step],
+    is_late: bool,
+}
+
+impl<'a> Half<'a> {
+    fn has(self, at: usize) -> bool {
+        (self.steps[at].action == Action::Delete && !self.steps[at].early) == self.is_late
+    }
+
+    fn all(self) -> impl Iterator<Item = usize> + 'a {
+        (0..self.steps.len()).filter(move |&at| self.has(at))
+    }
+
+    fn before(self, step: &'a Step) -> impl DoubleEndedIterator<Item = usize> + 'a {
+        step.after.iter().copied().filter(move |&at| self.has(at))
+    }
+}
+
 struct Schedule<'a> {
     context: Context<'a>,
+    plan: &'a Plan,
     steps: &'a [Step],
-    policy: RunPolicy,
     results: Vec<Option<StepResult>>,
 }
 
 impl Schedule<'_> {
-    async fn run(&mut self, half: Range<usize>, planned: &State, delegate: &dyn Delegate) {
-        let Self { context, steps, policy, .. } = *self;
+    async fn run(&mut self, half: Half<'_>, planned: &State, delegate: &dyn Delegate) {
+        let Self { context, plan, steps, .. } = *self;
         let mut dependents = vec![Vec::new(); steps.len()];
         let mut unmet = vec![0_usize; steps.len()];
-        for at in half.clone() {
-            for &before in steps[at].after.range(half.clone()) {
+        for at in half.all() {
+            for before in half.before(&steps[at]) {
                 dependents[before].push(at);
                 unmet[at] += 1;
             }
         }
-        let mut shown = self.show_waiting(&half);
-        let mut ready: VecDeque<usize> = half.clone().filter(|&at| unmet[at] == 0).collect();
+        let mut shown = self.show_waiting(half);
+        let mut ready: VecDeque<usize> = half.all().filter(|&at| unmet[at] == 0).collect();
         let mut running = FuturesUnordered::new();
         let mut room = context.limits.parallel * context.limits.light;
         loop {
@@ -89,7 +103,7 @@ impl Schedule<'_> {
                 running.push(async move {
                     let result = match blocker {
                         Some(skipped) => skipped,
-                        None => perform(context, step, policy, planned, delegate).await,
+                        None => perform(context, step, plan, planned, delegate).await,
                     };
                     (at, weight, result)
                 });
@@ -97,7 +111,7 @@ impl Schedule<'_> {
             let Some((at, weight, result)) = running.next().await else {
                 // Only old copies that depend on each other's addresses can remain; any order will
                 // do.
-                let Some(stuck) = half.clone().find(|&at| self.results[at].is_none()) else {
+                let Some(stuck) = half.all().find(|&at| self.results[at].is_none()) else {
                     return;
                 };
                 unmet[stuck] = usize::MAX;
@@ -113,7 +127,7 @@ impl Schedule<'_> {
                     (0, true) => ready.push_front(dependent),
                     (0, false) => ready.push_back(dependent),
                     _ if shown.get(&dependent) == Some(&at) => {
-                        if let Some((next, note)) = self.awaited(&steps[dependent], &half) {
+                        if let Some((next, note)) = self.awaited(&steps[dependent], half) {
                             context.progress.note(&steps[dependent].address, &note);
                             shown.insert(dependent, next);
                         }
@@ -145,15 +159,15 @@ impl Schedule<'_> {
     }
 
     /// Returns the last unfinished prerequisite of `step`, and a progress note that names it.
-    fn awaited(&self, step: &Step, half: &Range<usize>) -> Option<(usize, String)> {
-        let &at = step.after.range(half.clone()).rfind(|&&at| self.results[at].is_none())?;
+    fn awaited(&self, step: &Step, half: Half<'_>) -> Option<(usize, String)> {
+        let at = half.before(step).rfind(|&at| self.results[at].is_none())?;
         Some((at, format!("for {}", self.steps[at].address)))
     }
 
     /// Shows blocked steps as waiting. Returns each step shown, with the prerequisite that its note
     /// names.
-    fn show_waiting(&self, half: &Range<usize>) -> BTreeMap<usize, usize> {
-        let waiting = half.clone().filter(|&at| self.steps[at].is_shown());
+    fn show_waiting(&self, half: Half<'_>) -> BTreeMap<usize, usize> {
+        let waiting = half.all().filter(|&at| self.steps[at].is_shown());
         let waiting = waiting.filter_map(|at| Some((at, self.awaited(&self.steps[at], half)?)));
         let show = |(at, (before, note))| {
             let Step { address, action, .. }: &Step = &self.steps[at];
@@ -216,7 +230,7 @@ fn weight(context: Context<'_>, step: &Step, planned: &State) -> usize {
 async fn perform(
     context: Context<'_>,
     step: &Step,
-    policy: RunPolicy,
+    plan: &Plan,
     planned: &State,
     delegate: &dyn Delegate,
 ) -> StepResult {
@@ -226,7 +240,7 @@ async fn perform(
     match context.providers.provider(step.address.kind()).editor() {
         Some(editor) => {
             let may_recreate = delegate.may_recreate(&step.address);
-            Runner::new(context, editor, step, policy, planned, may_recreate).run().await
+            Runner::new(context, editor, step, plan, planned, may_recreate).run().await
         }
         None => delegate.run(step).await,
     }

@@ -3,7 +3,10 @@
 
 use serde_json::Value;
 
-use super::provider::{Editor, Method};
+use super::{
+    provider::{Editor, Method},
+    resolve::ACCESS_DIGEST,
+};
 use crate::model::{
     Difference, Entry, Fields, fields,
     place::ON,
@@ -38,7 +41,9 @@ pub fn is_bookkeeping(editor: &dyn Editor, Difference { field, from, to }: &Diff
 
 /// Returns the inputs that define the resource, without those that only say how to reach it.
 pub fn defining_inputs(editor: &dyn Editor, inputs: &Fields) -> Fields {
-    let kept = inputs.iter().filter(|(field, _)| !editor.field_flags(field).access);
+    let kept = inputs
+        .iter()
+        .filter(|(field, _)| !editor.field_flags(field).access && *field != ACCESS_DIGEST);
     let bared = |(field, value): (&String, &Value)| {
         let is_bared = editor.field_flags(field).credential;
         (field.clone(), if is_bared { secret_ref::bare_value(value) } else { value.clone() })

@@ -4,8 +4,10 @@
 //! [`plan`] makes every decision, from records, snapshot and observations alone. [`execute`] runs
 //! the steps in parallel, and [`Journal`] is the only way in which a step changes the snapshot.
 
+mod asking;
 mod call;
 mod caller;
+pub mod consult;
 mod decide;
 mod decision;
 mod dispatch;
@@ -38,6 +40,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::dispatch::Dispatcher;
 pub use self::{
+    asking::answer_questions,
     call::{Before, Call, HIDDEN},
     caller::{Caller, revealed_inputs},
     decision::Cause,
@@ -59,7 +62,7 @@ pub use self::{
 use crate::{
     model::{Entry, Observation, Record, Span},
     secrets::Vault,
-    store::Session,
+    store::{Session, State},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -119,20 +122,45 @@ pub struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    fn caller(&self, record: Option<&Record>, entry: &Entry) -> Dispatcher<'a> {
+    /// `state` has the entry that says how to reach this one, if there is such an entry.
+    fn caller(&self, record: Option<&Record>, entry: &Entry, state: &State) -> Dispatcher<'a> {
         let provider = self.providers.provider(entry.address.kind());
         let limit = self.limits.timeout_for(provider, record, Some(entry));
-        let progress = Some(self.progress);
-        let caller = Caller { provider, limit, vault: self.vault, cancel: self.cancel, progress };
+        let caller = Caller {
+            progress: Some(self.progress),
+            access: resolve::access(provider, state, &entry.inputs),
+            ..Caller::new(provider, self.vault, limit, self.cancel)
+        };
         Dispatcher { caller, remote: self.remote, adopts: record.is_some_and(Record::adopts) }
     }
 
     /// Cleans up, as far as possible, after the dead owner of this entry's step.
     pub async fn abandon(&self, entry: &Entry) -> Left {
-        self.caller(None, entry).abandon(entry).await
+        self.caller(None, entry, &State::default()).abandon(entry).await
     }
 
-    pub async fn read(&self, record: Option<&Record>, entry: &Entry) -> Observation {
-        self.caller(record, entry).read(entry).await
+    pub async fn read(&self, record: Option<&Record>, entry: &Entry, state: &State) -> Observation {
+        self.caller(record, entry, state).read(entry).await
+    }
+
+    /// Returns the resource with this id, which the entry's interrupted create has made.
+    pub async fn find_created(
+        &self,
+        entry: &Entry,
+        id: String,
+        state: &State,
+    ) -> Result<Applied, String> {
+        let caller = self.caller(None, entry, state).caller;
+        let question = consult::Question {
+            address: entry.address.clone(),
+            inputs: entry.inputs.clone(),
+            unknown: Vec::new(),
+            start: consult::Start::Created(id),
+            is_external: false,
+            access: caller.access.clone(),
+        };
+        let answer = caller.consult(&question).await.map_err(|why| why.cause(&entry.address))?;
+        let (outputs, private) = answer.current.unwrap_or_default();
+        Ok(Applied { outputs, private, ..Applied::default() })
     }
 }

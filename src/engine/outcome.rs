@@ -65,7 +65,21 @@ impl StepOutcome {
         let (drift, outputs, problems) = match seen {
             Observation::Unknown { reason } => return Err(reason),
             Observation::Absent => return Ok(Self::Absent),
-            Observation::Present { drift, outputs, problems } => (drift, outputs, problems),
+            // The old private state may no longer find the resource.
+            Observation::Present { drift, outputs, mut problems, private }
+                if !private.is_empty() && entry.status() == Some(StepStatus::Updating) =>
+            {
+                problems.extend(
+                    (!drift.is_empty()).then(|| "its update was interrupted partway".to_owned()),
+                );
+                return Ok(Self::Done(Applied {
+                    outputs,
+                    private,
+                    problems,
+                    ..Applied::default()
+                }));
+            }
+            Observation::Present { drift, outputs, problems, .. } => (drift, outputs, problems),
         };
         let compares = editor.read_capability(entry) == ReadCapability::Content;
         // A read only checks the fields that are set, so it cannot show that a field was removed.

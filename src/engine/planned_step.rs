@@ -19,6 +19,13 @@ pub struct Step {
     pub old_copy: bool,
     /// For a replacement: the old and the new resource cannot exist together.
     pub delete_first: bool,
+    /// For a replacement: the fields that cannot change in place, if the kind names them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub forced_by: Vec<String>,
+    /// Whether this is a delete that a replacement waits for: a removal, or the first half of
+    /// another replacement.
+    #[serde(skip)]
+    pub early: bool,
     /// Whether the step deletes a resource that contains more than its record describes. A file
     /// does not.
     #[serde(skip)]
@@ -63,6 +70,8 @@ impl Step {
             rotated,
             old_copy: false,
             delete_first,
+            forced_by: Vec::new(),
+            early: false,
             loses_data: false,
             found: false,
             inputs: None,
@@ -74,6 +83,27 @@ impl Step {
             delegated,
             after,
         }
+    }
+
+    pub(super) fn decision(&self) -> Decision {
+        let Self { action, cause, delete_first, .. } = *self;
+        Decision {
+            action,
+            cause,
+            edits: self.edits.clone(),
+            repairs: self.repairs.clone(),
+            delete_first,
+        }
+    }
+
+    pub(super) fn take(&mut self, decision: Decision) {
+        Decision {
+            action: self.action,
+            cause: self.cause,
+            edits: self.edits,
+            repairs: self.repairs,
+            delete_first: self.delete_first,
+        } = decision;
     }
 
     /// Creates a preview-only step for a record change that needs no real step.
@@ -98,5 +128,6 @@ impl Step {
             || self.problem.is_some()
             || matches!(self.cause, Cause::RolledBack | Cause::Scheduled))
             && (self.certain || !self.old_copy)
+            && !(self.early && self.action == Action::Replace)
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::call::Call;
+use super::{call::Call, consult::ResourcePlanner};
 use crate::model::{
     Address, Difference, Entry, FieldFlags, Fields, Observation, Planned, quoting::Syntax,
 };
@@ -109,6 +109,18 @@ pub trait Editor: Send + Sync {
     /// Whether a change to the resource is quick, puts no load on a server, and can always be
     /// resolved by a read.
     fn is_light(&self, _spec: &Fields) -> bool {
+        false
+    }
+
+    /// Returns the planner of a kind that works out its own changes, in place of `method` and
+    /// `predict`. Its `create` and `update` carry out [`Call::saved_plan`].
+    fn planner(&self) -> Option<&dyn ResourcePlanner> {
+        None
+    }
+
+    /// Whether other entries are reached through this kind's, which they name. Such an entry is
+    /// never taken over under a new name.
+    fn gives_access(&self) -> bool {
         false
     }
 

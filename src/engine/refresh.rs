@@ -99,7 +99,7 @@ pub async fn read_once(
 ) -> StoredObservation {
     let (limit, cancel) =
         (Limits::default().timeout_for(provider, None, Some(entry)), CancellationToken::new());
-    let caller = Caller { provider, vault, limit, cancel: &cancel, progress: None };
+    let caller = Caller::new(provider, vault, limit, &cancel);
     let observation =
         observe(Dispatcher { caller, remote: Some(remote), adopts: false }, entry).await;
     StoredObservation { generation: entry.generation, at: clock::now(), observation, earlier: None }
@@ -108,8 +108,11 @@ pub async fn read_once(
 async fn read<'a>(context: Context<'_>, state: &State, entry: &'a Stored<Entry>) -> Seen<'a> {
     let address = &entry.address;
     context.progress.start(address, Action::Read);
-    let caller =
-        context.caller(state.records.get(&address.root()).map(|record| &record.value), entry);
+    let caller = context.caller(
+        state.records.get(&address.root()).map(|record| &record.value),
+        entry,
+        state,
+    );
     let observation = observe(caller, entry).await;
     let finding = observation.finding();
     let (outcome, earlier) = match (&observation, &finding) {

@@ -22,6 +22,10 @@ use crate::{
 /// An output that every resource has, and that changes whenever the resource does.
 pub const DIGEST: &str = "digest";
 
+/// The input that has the digest of the record through which a resource is reached. When that
+/// changes, the resource is planned again.
+pub const ACCESS_DIGEST: &str = "access_digest";
+
 /// The predicted outputs of each address that a plan is going to change.
 pub type Predictions = BTreeMap<Address, Planned>;
 
@@ -33,11 +37,14 @@ pub struct Resolved {
     pub lack: Option<String>,
 }
 
-/// Returns the digest of `fields`. It ignores `on`, because adding a host does not change the
-/// resource.
+/// Returns the digest of `fields`. It ignores `on` and [`ACCESS_DIGEST`], because neither another
+/// host nor other credentials change the resource.
 pub fn digest(fields: &Fields) -> Value {
-    let hash = if fields.contains_key(ON) {
-        Hash::of_fields(&fields.clone().into_iter().filter(|(name, _)| name != ON).collect())
+    let ignored = [ON, ACCESS_DIGEST];
+    let hash = if ignored.iter().any(|&name| fields.contains_key(name)) {
+        Hash::of_fields(
+            &fields.clone().into_iter().filter(|(name, _)| !ignored.contains(&&**name)).collect(),
+        )
     } else {
         Hash::of_fields(fields)
     };
@@ -48,6 +55,16 @@ pub fn digest(fields: &Fields) -> Value {
 pub fn settled<'a>(state: &'a State, address: &Address) -> Option<&'a Entry> {
     let usable = |entry: &&Entry| entry.step.is_none() && entry.applied.is_some();
     state.copies(address).rev().map(|entry| &entry.value).find(usable)
+}
+
+/// Returns the address of the record that says how to reach the resource with these inputs.
+pub fn access_address(provider: &dyn Provider, inputs: &Fields) -> Option<Address> {
+    provider.editor()?.planner()?.access(inputs)
+}
+
+/// Returns the applied inputs of that record.
+pub fn access(provider: &dyn Provider, state: &State, inputs: &Fields) -> Option<Fields> {
+    Some(settled(state, &access_address(provider, inputs)?)?.inputs.clone())
 }
 
 /// Whether the current record at `address` has been applied successfully, so that its dependents
@@ -152,9 +169,25 @@ fn output(state: &State, address: &Address, path: &[String]) -> Result<Value, St
 /// reconcile stores these in the entry.
 pub fn as_last_read(state: &State, entry: &Entry) -> Fields {
     match state.observation(entry) {
-        Some(Observation::Present { outputs, drift, .. }) if drift.is_empty() => {
-            fields::overlaid(&entry.outputs, outputs.clone())
+        Some(Observation::Present { outputs, drift, private, .. }) if drift.is_empty() => {
+            if private.is_empty() {
+                fields::overlaid(&entry.outputs, outputs.clone())
+            } else {
+                outputs.clone()
+            }
         }
         _ => entry.outputs.clone(),
+    }
+}
+
+/// Like [`as_last_read`], for the private state.
+pub fn private_as_last_read(state: &State, entry: &Entry) -> Fields {
+    match state.observation(entry) {
+        Some(Observation::Present { drift, private, .. })
+            if drift.is_empty() && !private.is_empty() =>
+        {
+            private.clone()
+        }
+        _ => entry.private.clone(),
     }
 }

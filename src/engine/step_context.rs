@@ -48,8 +48,8 @@ impl<'a> StepContext<'a> {
         Ok(self.context.session.commit(txn).await.map(Commit::revision)?)
     }
 
-    pub fn caller(&self, entry: &Entry) -> Dispatcher<'a> {
-        self.context.caller(self.record, entry)
+    pub fn caller(&self, entry: &Entry, state: &State) -> Dispatcher<'a> {
+        self.context.caller(self.record, entry, state)
     }
 
     pub fn provider(&self) -> &'a dyn Provider {
@@ -63,7 +63,19 @@ impl<'a> StepContext<'a> {
         for need in self.record.iter().flat_map(|record| &record.dependencies) {
             ranges.extend([Range::Prefix(keys::copies(need)), Range::Key(keys::claim(need))]);
         }
-        Ok(State::load(self.store(), &ranges).await?)
+        let state = State::load(self.store(), &ranges).await?;
+        // A copy may be reached through a record that the current one no longer names.
+        let through = state
+            .copies(self.address)
+            .filter_map(|it| resolve::access_address(self.provider(), &it.inputs));
+        let more: Vec<_> = through
+            .filter(|it| state.entry(it).is_none())
+            .map(|it| Range::Prefix(keys::copies(&it)))
+            .collect();
+        if more.is_empty() {
+            return Ok(state);
+        }
+        Ok(State::load(self.store(), &[ranges, more].concat()).await?)
     }
 
     /// Like `load`, but first waits for or resolves any step in flight on the address. Each state
@@ -140,12 +152,12 @@ impl<'a> StepContext<'a> {
     }
 
     async fn read_ending(&self, state: &State, entry: &Entry) -> Result<StepOutcome, String> {
-        let seen = self.caller(entry).read(entry).await;
+        let seen = self.caller(entry, state).read(entry).await;
         let old = previous(state, entry).filter(|_| entry.status() == Some(StepStatus::Updating));
         // An update may be a move, in which case a read with the new inputs misses a resource that
         // has not moved yet.
         if let (Some(old), Observation::Absent) = (old, &seen) {
-            match self.caller(old).read(old).await {
+            match self.caller(old, state).read(old).await {
                 Observation::Present { .. } => return Ok(StepOutcome::Doubtful),
                 Observation::Unknown { reason } => return Err(reason),
                 Observation::Absent => {}

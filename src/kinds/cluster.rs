@@ -58,6 +58,7 @@ pub async fn observe(
     });
     let short = found.filter(|found| found.healthy() < found.count as usize);
     Observation::Present {
+        private: Fields::new(),
         drift: drift.into_iter().collect(),
         outputs: Fields::new(),
         problems: short

@@ -16,6 +16,8 @@ mod kind;
 pub mod metrics;
 mod no_resource;
 pub mod placement;
+pub mod provider;
+pub mod resource;
 pub mod route;
 pub mod script;
 pub mod service;
@@ -24,8 +26,11 @@ pub mod task;
 mod unsupported;
 pub mod var;
 
-pub use self::kind::{Checked, Kind, KindStatus, Remark, When};
+use std::sync::Arc;
+
+pub use self::kind::{Checked, Kind, KindStatus, Remark, When, is_external};
 use crate::{
+    drivers::tofu::pool::Pool,
     engine::{Provider, Providers, once},
     model::{Action, Address, Here, Place, Record},
     os::Folder,
@@ -35,7 +40,11 @@ use crate::{
 };
 
 /// The registry of all kinds, bound to one project folder.
-pub struct Kinds(Vec<Box<dyn Kind>>);
+pub struct Kinds {
+    all: Vec<Box<dyn Kind>>,
+    /// The processes of OpenTofu's providers.
+    pub pool: Arc<Pool>,
+}
 
 impl Kinds {
     pub fn new(folder: &Folder) -> Self {
@@ -45,7 +54,8 @@ impl Kinds {
     /// Builds the registry. `shared` means that other folders may have applied the same records.
     /// Records are listed in the order of the kinds here.
     pub fn sharing(folder: &Folder, shared: bool) -> Self {
-        Self(vec![
+        let pool = Pool::new(folder);
+        let all: Vec<Box<dyn Kind>> = vec![
             Box::new(service::Service::new(folder.clone())),
             Box::new(task::Task(folder.clone())),
             Box::new(var::Var),
@@ -54,15 +64,18 @@ impl Kinds {
             Box::new(file::File::new(folder, shared)),
             Box::new(http::Http(folder.clone())),
             Box::new(script::Script(folder.clone())),
+            Box::new(resource::Resource(pool.clone())),
+            Box::new(provider::Plugins(pool.clone())),
             Box::new(host::Host),
             Box::new(cluster::Clusters(folder.clone())),
             Box::new(alert::Alert),
             Box::new(metrics::Metrics),
-        ])
+        ];
+        Self { all, pool }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &dyn Kind> {
-        self.0.iter().map(|kind| &**kind)
+        self.all.iter().map(|kind| &**kind)
     }
 
     pub fn names(&self) -> Vec<&str> {
@@ -142,7 +155,7 @@ impl Kinds {
 
     /// Returns an address's sort position in listings.
     pub fn rank(&self, address: &Address) -> usize {
-        self.all().position(|kind| kind.name() == address.kind()).unwrap_or(self.0.len())
+        self.all().position(|kind| kind.name() == address.kind()).unwrap_or(self.all.len())
     }
 }
 

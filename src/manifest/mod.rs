@@ -55,7 +55,7 @@ impl Manifest {
 
     pub fn load(folder: &Folder, kinds: &Kinds) -> Result<Self, ManifestErrors> {
         let files = files::read(folder, files::names(folder)?)?;
-        parse::layered(&files, folder, kinds).map_err(|mut errors| {
+        parse::layered(&files, folder, kinds, Vec::new()).map_err(|mut errors| {
             // The manifest may be only a base for its environments.
             let others = folder.other_environments();
             let names: Vec<_> = others.iter().filter_map(Folder::environment).collect();
@@ -67,6 +67,22 @@ impl Manifest {
                 errors.0.push(ManifestError::whole_file(advice));
             }
             errors
+        })
+    }
+
+    /// Turns problems at any depth of a record into errors. Their lines are not kept, so this reads
+    /// the files again.
+    pub fn errors(
+        &self,
+        folder: &Folder,
+        kinds: &Kinds,
+        found: Vec<(Address, Problem)>,
+    ) -> ManifestErrors {
+        let files = files::names(folder).and_then(|names| files::read(folder, names));
+        let located =
+            files.ok().and_then(|files| parse::layered(&files, folder, kinds, found.clone()).err());
+        located.unwrap_or_else(|| {
+            ManifestErrors(found.into_iter().map(|(at, it)| self.error(&at, it)).collect())
         })
     }
 

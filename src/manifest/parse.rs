@@ -69,10 +69,16 @@ pub fn record(
 
 /// Parses a manifest that is a single text.
 pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, ManifestErrors> {
-    layered(&[File::alone(text)], folder, kinds)
+    layered(&[File::alone(text)], folder, kinds, Vec::new())
 }
 
-pub fn layered(files: &[File], folder: &Folder, kinds: &Kinds) -> Result<Manifest, ManifestErrors> {
+/// `found` has problems that only showed after an earlier parse, to be reported with their lines.
+pub fn layered(
+    files: &[File],
+    folder: &Folder,
+    kinds: &Kinds,
+    found: Vec<(Address, Problem)>,
+) -> Result<Manifest, ManifestErrors> {
     let (documents, mut reader) = Reader::parse(files);
     let unreadable: Vec<_> = reader.mistakes.iter().map(|it| (it.file.clone(), it.line)).collect();
     let sections =
@@ -93,7 +99,8 @@ pub fn layered(files: &[File], folder: &Folder, kinds: &Kinds) -> Result<Manifes
     };
 
     let own = specs.iter().flat_map(|(at, it)| it.problems.iter().map(|p| (at.clone(), p.clone())));
-    for (address, mut problem) in own.chain(relations::check(kinds, &specs)) {
+    let found = found.into_iter().filter(|(address, _)| specs.contains_key(address));
+    for (address, mut problem) in own.chain(relations::check(kinds, &specs)).chain(found) {
         // A mistake in the defaults is reported once, not for each record that inherits it.
         if builder.in_defaults.get(address.kind()).is_some_and(|all| all.contains(&problem)) {
             continue;

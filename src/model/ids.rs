@@ -23,9 +23,13 @@ pub struct Hash(String);
 
 impl Hash {
     pub fn of_bytes(bytes: &[u8]) -> Self {
+        Self::of_digest(&Sha256::digest(bytes))
+    }
+
+    pub fn of_digest(digest: &[u8]) -> Self {
         let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
         let mut hex = String::with_capacity(64);
-        for byte in Sha256::digest(bytes) {
+        for byte in digest {
             hex.extend([digit(byte >> 4), digit(byte & 15)]);
         }
         Self(hex)

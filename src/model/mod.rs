@@ -41,7 +41,7 @@ pub use self::{
     operation::{Action, Ending, Operation, Outcome, Stage, StepReport, StepState, Verb},
     place::{Here, Place},
     planned::Planned,
-    record::{RESOLVED_IMAGE, Record, RolledBack, Signature},
+    record::{PINNED, RESOLVED_IMAGE, Record, RolledBack, Signature},
     report::{
         AgentReport, Ask, Convergence, Phase, Presence, ProcessId, ProcessReport, ProcessState,
         ReloadReport, SlowCrashes, TargetReport,

@@ -17,6 +17,9 @@ pub enum Observation {
         /// Why the resource is not healthy.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         problems: Vec<String>,
+        /// The kind's private state, if the read has changed it. `outputs` then has all outputs.
+        #[serde(default, skip_serializing_if = "Fields::is_empty")]
+        private: Fields,
     },
     Absent,
     /// The read failed or was inconclusive. Nothing may be concluded from this.
@@ -27,11 +30,16 @@ pub enum Observation {
 
 impl Observation {
     pub fn present(drift: Vec<Difference>, outputs: Fields) -> Self {
-        Self::Present { drift, outputs, problems: Vec::new() }
+        Self::Present { drift, outputs, problems: Vec::new(), private: Fields::new() }
     }
 
     pub fn unhealthy(problem: impl Into<String>) -> Self {
-        Self::Present { drift: Vec::new(), outputs: Fields::new(), problems: vec![problem.into()] }
+        Self::Present {
+            drift: Vec::new(),
+            outputs: Fields::new(),
+            problems: vec![problem.into()],
+            private: Fields::new(),
+        }
     }
 
     pub fn unknown(reason: impl Into<String>) -> Self {

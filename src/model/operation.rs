@@ -248,6 +248,8 @@ pub enum StepState {
 #[serde(rename_all = "snake_case")]
 pub enum Action {
     Create,
+    /// Takes over an existing resource by its id.
+    Import,
     Update,
     /// A create, and a delete of the old copy: in a later step, or first if both cannot exist
     /// together.
@@ -277,6 +279,7 @@ impl Action {
     fn words(self) -> (&'static str, &'static str, &'static str) {
         match self {
             Self::Create => ("create", "creating", "created"),
+            Self::Import => ("import", "importing", "imported"),
             Self::Update => ("update", "updating", "updated"),
             Self::Replace => ("replace", "replacing", "replaced"),
             Self::Read => ("read", "reading", "read"),

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Address, Difference, Entry, Fields, Hash, Id, Place, Span, Timestamp, fields, template::VAR,
+    Address, Difference, Entry, Fields, Hash, Id, Place, Span, Timestamp, fields, secret_ref,
+    template::{self, VAR},
 };
 
 /// Fields that operators change routinely, so the hash that guards a write ignores them.
@@ -18,6 +19,8 @@ const UNHASHED: [&str; 3] = ["instances", "state", "annotation"];
 /// The field in which trueup records the image that a container's `image` or `build` gave. It is in
 /// the spec, so that the history has it and a rollback restores it.
 pub const RESOLVED_IMAGE: &str = "resolved_image";
+/// The same for a provider's program. A command then needs no lock file.
+pub const PINNED: &str = "pinned";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
@@ -135,10 +138,38 @@ impl Record {
     /// Returns the manifest form as it was written, whatever values its variables have.
     pub fn written(&self) -> Fields {
         let mut written = fields::with_dotted(&self.manifest, &self.templates);
-        if written.contains_key(RESOLVED_IMAGE) {
-            written.remove(RESOLVED_IMAGE);
+        for own in [RESOLVED_IMAGE, PINNED] {
+            if written.contains_key(own) {
+                written.remove(own);
+            }
         }
         written
+    }
+
+    /// Whether the manifest form was written as `declared`. A value that the record has encrypted
+    /// cannot be compared, and counts as equal.
+    pub fn is_written_as(&self, declared: &Fields) -> bool {
+        fn fits(stored: &Value, declared: &Value) -> bool {
+            match (stored, declared) {
+                (Value::Object(a), Value::Object(b)) => {
+                    a.len() == b.len()
+                        && a.iter().all(|(key, it)| b.get(key).is_some_and(|other| fits(it, other)))
+                }
+                (Value::Array(a), Value::Array(b)) => {
+                    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| fits(a, b))
+                }
+                _ if stored == declared => true,
+                _ => {
+                    stored.is_string()
+                        && !secret_ref::within(stored).is_empty()
+                        && !declared.as_str().is_some_and(|it| {
+                            template::references(it).is_ok_and(|all| !all.is_empty())
+                        })
+                }
+            }
+        }
+        let written = self.written();
+        written == *declared || fits(&written.into(), &declared.clone().into())
     }
 
     /// Records `by` as the author of the change from `before` to this record.

@@ -20,11 +20,14 @@ mod stack;
 mod write;
 
 pub use self::{
-    commands::{Request, init, perform, secret, state, undo::LAST as LAST_DEPLOY, unit::unit},
+    commands::{
+        Request, explain::explain, init, perform, secret, state, undo::LAST as LAST_DEPLOY,
+        unit::unit,
+    },
     plan::{
         proposal::{Intent, Setting, plan},
         scaling::scaling,
-        validate::validate,
+        validate::{Validated, validate},
     },
     query::{
         autoscalers::AutoscalerView,

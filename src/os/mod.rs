@@ -36,6 +36,7 @@ mod stat;
 pub mod suspend;
 pub mod tail;
 pub mod terminal;
+pub mod tethered;
 pub mod text_file;
 pub mod tls;
 pub mod usage;

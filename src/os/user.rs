@@ -13,12 +13,16 @@ pub fn actor() -> String {
     format!("{user}@{}", gethostname::gethostname().to_string_lossy())
 }
 
+fn folder(name: &str, in_home: &str) -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+    Some(variable(name).or_else(|| Some(variable("HOME")?.join(in_home)))?.join("trueup"))
+}
+
 /// Returns the folder of this user's trueup settings.
 pub fn config_folder() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
-    Some(
-        variable(CONFIG_VARIABLE)
-            .or_else(|| Some(variable("HOME")?.join(".config")))?
-            .join("trueup"),
-    )
+    folder(CONFIG_VARIABLE, ".config")
+}
+
+pub fn cache_folder() -> Option<PathBuf> {
+    folder("XDG_CACHE_HOME", ".cache")
 }

@@ -48,11 +48,16 @@ fn remarks(step: &Step, is_copied_to_hosts: bool) -> Vec<String> {
         let first = match (step.delete_first, step.loses_data) {
             (true, true) => "the old one is deleted first, with all its data",
             (true, false) => "the old one is deleted first",
-            (false, _) => "the new one is created first",
+            (false, true) => {
+                "the new one is created first, and the old one is then deleted with all its data"
+            }
+            (false, false) => "the new one is created first",
         };
         first.to_owned()
     });
-    let moves = (step.loses_data && !step.delete_first)
+    let forced = (!step.forced_by.is_empty() && step.action == Action::Replace)
+        .then(|| format!("{} cannot change in place", text::listed(&step.forced_by)));
+    let moves = (step.loses_data && step.action != Action::Replace)
         .then(|| "what trueup created there is deleted and recreated".to_owned());
     let is_unsure =
         !step.certain && matches!(step.action, Action::Run | Action::Update | Action::Replace);
@@ -75,6 +80,7 @@ fn remarks(step: &Step, is_copied_to_hosts: bool) -> Vec<String> {
     [why]
         .into_iter()
         .chain(unsure)
+        .chain(forced)
         .chain(order)
         .chain(moves)
         .chain(left)
@@ -91,7 +97,7 @@ pub fn step_lines(step: &Step, is_copied_to_hosts: bool) -> Vec<(Severity, Strin
         Action::Create => (Severity::Good, '+'),
         Action::Delete => (Severity::Bad, '-'),
         Action::Replace => (Severity::Warning, '±'),
-        Action::Read => (Severity::Busy, '<'),
+        Action::Read | Action::Import => (Severity::Busy, '<'),
         Action::Run | Action::Pull | Action::Build => (Severity::Busy, '>'),
         Action::Update | Action::Resume | Action::Record => (Severity::Warning, '~'),
     };

@@ -3,10 +3,11 @@
 
 use serde_json::Value;
 
-use super::{Mask, likely};
+use super::{Keys, Mask, keys::KEY_MISSING, likely};
 use crate::model::{
     Fields, Hash, fields, is_name_character,
     secret_ref::{self, Form, SecretRef},
+    template,
 };
 
 /// The output that identifies a resource, which must stay readable without the key.
@@ -36,7 +37,65 @@ fn is_secret_name(name: &str, is_inside_one: bool) -> bool {
         && (likely::is_secret_name(name) || (is_inside_one && !likely::has_non_secret_suffix(name)))
 }
 
+/// Returns the name under which an encrypted input or output is masked.
+fn secret_name(side: &str, field: &str) -> String {
+    format!("{side}-{:.60}", field.replace(|c| !is_name_character(c), "-"))
+}
+
+impl Keys {
+    /// Returns a reference that carries `text` encrypted, or `None` without a key.
+    fn reference(&self, name: &str, text: &str) -> Option<SecretRef> {
+        let encrypted = self.encrypt(text)?;
+        let fingerprint = format!("{:.16}", Hash::of_bytes(encrypted.as_bytes()));
+        Some(SecretRef { encrypted: Some(encrypted), ..SecretRef::new(name, &fingerprint) })
+    }
+
+    /// Returns the template that a spec has in place of `text`, which is the value of `field`.
+    pub fn encrypted_input(&self, field: &str, text: &str) -> Option<String> {
+        Some(template::escaped(&self.reference(&secret_name("input", field), text)?.to_string()))
+    }
+}
+
 impl Mask<'_> {
+    /// Masks the value of an output that its schema calls sensitive.
+    pub fn learn_output(&self, name: &str, text: &str) {
+        if !likely::is_plain_value(text) {
+            self.learn(&secret_name("output", name), text);
+        }
+    }
+
+    /// Returns an output in the form to store, for a kind whose schema says what is sensitive. A
+    /// value that contains a secret is encrypted whole. An unchanged one keeps its `stored` form.
+    pub fn sealed_by_schema(
+        &self,
+        (name, value): (&str, Value),
+        is_sensitive: bool,
+        stored: Option<&Value>,
+    ) -> Result<Value, String> {
+        let (text, keys) =
+            (value.as_str().map_or_else(|| value.to_string(), str::to_owned), &self.vault.keys);
+        let is_it = |it: &SecretRef| {
+            it.encrypted.as_ref().and_then(|it| keys.decrypt(it)).as_ref() == Some(&text)
+        };
+        if let Some(stored) = stored.filter(|it| secret_ref::within(it).iter().any(is_it)) {
+            return Ok(stored.clone());
+        }
+        // Text that looks like a reference to a secret must not be expanded as one.
+        let holds_secret = || {
+            secret_ref::split(&text).len() > 1
+                || likely::is_private_key(&text)
+                || !likely::credentials_in(&text).is_empty()
+                || self.contains_whole_secret(&text, name == ID)
+        };
+        if text.is_empty() || !(is_sensitive || (value.is_string() && holds_secret())) {
+            return Ok(value);
+        }
+        let reference = keys.reference(&secret_name("output", name), &text);
+        reference
+            .map(|it| it.to_string().into())
+            .ok_or_else(|| format!("cannot encrypt {name}: {KEY_MISSING}"))
+    }
+
     /// Adds anything in these outputs that looks like a secret to the masked values.
     pub fn learn_from(&self, outputs: &Fields) {
         let mut found = Vec::new();
@@ -104,14 +163,9 @@ impl Mask<'_> {
         let pieces = secret_ref::split(&shown);
         let is_secret = (is_named && pieces.len() == 1 && !likely::is_plain_value(&text))
             || (name != ID && pieces.iter().any(|(piece, _)| self.still_contains_secret(piece)));
-        let name = format!("output-{:.60}", name.replace(|c| !is_name_character(c), "-"));
-        match is_secret.then(|| keys.encrypt(&text)) {
-            Some(Some(encrypted)) => {
-                let fingerprint = format!("{:.16}", Hash::of_bytes(encrypted.as_bytes()));
-                SecretRef { encrypted: Some(encrypted), ..SecretRef::new(&name, &fingerprint) }
-                    .to_string()
-                    .into()
-            }
+        let name = secret_name("output", name);
+        match is_secret.then(|| keys.reference(&name, &text)) {
+            Some(Some(reference)) => reference.to_string().into(),
             // Only reads get here, because a step first ensures that there is a key.
             Some(None) if keys.is_missing() => stored.cloned().unwrap_or_else(|| {
                 let withheld = SecretRef::new(&name, &"0".repeat(secret_ref::FINGERPRINT_LENGTH));

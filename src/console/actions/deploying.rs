@@ -3,6 +3,7 @@
 use super::{Arguments, Done, change, plain};
 use crate::{
     console::state::{Console, Effect, Pane, Report, Then},
+    kinds::{provider, resource},
     model::{Address, text},
     ops::{self, Assignment, Edit, Intent, Request, RolloutView},
 };
@@ -29,6 +30,21 @@ impl Console {
 
     pub fn validate(&mut self) -> Done {
         self.send(Effect::Report(Report::Validate))
+    }
+
+    /// Explains the named type, or else that of the selected resource or provider.
+    pub fn explain(&mut self, arguments: &mut Arguments) -> Done {
+        let name = arguments.optional()?.map(ToString::to_string).or_else(|| self.selected_type());
+        self.send(Effect::Report(Report::Explain(name.ok_or("select a resource, or name a type")?)))
+    }
+
+    pub fn selected_type(&self) -> Option<String> {
+        let record = self.store.records.get(self.listing.selected()?)?;
+        match record.address.kind() {
+            resource::KIND => Some(resource::spec::type_of(&record.spec).to_owned()),
+            provider::KIND => Some(record.address.to_string()),
+            _ => None,
+        }
     }
 
     /// Sets a variable, or opens the palette if no value was given. The operation itself shows its

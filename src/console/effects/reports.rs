@@ -12,6 +12,7 @@ use crate::{
         message::Message,
         state::{Line, Report},
     },
+    engine::Limits,
     kinds::Kinds,
     model::text::{counted, root_cause},
     ops::{
@@ -22,11 +23,18 @@ use crate::{
     render::{Severity, plan},
 };
 
+const EXPLANATION_WIDTH: usize = 72;
+
 pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Message>> {
     let stack = || context.connection.stack();
     let plain = |line: &str| (Severity::Plain, line.to_owned());
     Ok(Some(match report {
-        Report::Plan(intent) => plan(&stack().await?, &intent).await?,
+        Report::Plan(intent) => plan(&stack().await?, &intent, context.limits).await?,
+        Report::Explain(name) => {
+            let all = ops::explain(context.folder(), &name).await?;
+            let each: Vec<_> = all.iter().map(|it| it.lines(EXPLANATION_WIDTH)).collect();
+            Message::Show(name, each.join(&plain("")))
+        }
         Report::Status(at) => {
             let status = match at {
                 Some(at) => ops::status_at(&stack().await?, at).await?,
@@ -49,16 +57,16 @@ pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Messag
             &Kinds::new(context.folder()),
             &read(&file).await?,
         )?)),
-        Report::Validate => {
-            let folder = context.folder().clone();
-            match os::blocking(move || ops::validate(&folder)).await {
-                Err(Error::Manifest(mistakes)) => Message::ManifestErrors(mistakes),
-                records => {
-                    let count = counted(records?.len(), "record");
-                    Message::Notice(Severity::Good, format!("the manifest is valid, with {count}"))
-                }
+        Report::Validate => match ops::validate(context.folder()).await {
+            Err(Error::Manifest(mistakes)) => Message::ManifestErrors(mistakes),
+            validated => {
+                let ops::Validated { records, warnings } = validated?;
+                let severity = if warnings.is_empty() { Severity::Good } else { Severity::Warning };
+                let valid =
+                    format!("the manifest is valid, with {}", counted(records.len(), "record"));
+                Message::Notice(severity, [vec![valid], warnings].concat().join("; "))
             }
-        }
+        },
         Report::Secrets => {
             let all = secret::list(context.folder()).await?;
             let width = all.iter().map(|it| it.name.len()).max().unwrap_or(0);
@@ -79,8 +87,8 @@ pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Messag
     }))
 }
 
-async fn plan(stack: &Stack, intent: &Intent) -> Result<Message> {
-    let preview = match ops::plan(stack, intent).await {
+async fn plan(stack: &Stack, intent: &Intent, limits: Limits) -> Result<Message> {
+    let preview = match ops::plan(stack, intent, limits).await {
         Err(Error::Manifest(mistakes)) => return Ok(Message::ManifestErrors(mistakes)),
         other => other?,
     };

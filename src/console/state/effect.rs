@@ -66,6 +66,8 @@ pub enum Report {
     /// Reads and validates the file. The import itself is an operation.
     Import(PathBuf),
     Validate,
+    /// The attributes of a provider's type.
+    Explain(String),
     Secrets,
     Key,
     Unit,

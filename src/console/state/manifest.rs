@@ -34,7 +34,11 @@ impl ManifestFile {
     pub fn compare(&mut self, store: &State, touched: &BTreeSet<Address>) {
         let Self::Read { specs, unapplied } = self else { return };
         for address in touched {
-            if specs.get(address) == store.records.get(address).map(|it| it.written()).as_ref() {
+            let is_applied = match (specs.get(address), store.records.get(address)) {
+                (Some(declared), Some(record)) => record.is_written_as(declared),
+                (declared, record) => declared.is_none() && record.is_none(),
+            };
+            if is_applied {
                 unapplied.remove(address);
             } else {
                 unapplied.insert(address.clone());

@@ -1,8 +1,12 @@
 //! The planner: a pure function from records, snapshot and observations to steps.
 
+mod answers;
+mod early_deletes;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
+    consult::{Answers, Mistake, Question},
     decide,
     decision::{Cause, Decision},
     graph::{self, Cycle},
@@ -21,12 +25,15 @@ use crate::{
     store::State,
 };
 
-/// The steps of one operation. Deletes come after all other steps; within each of the two groups,
-/// `after` gives the order.
+/// The steps of one operation. Deletes come after all other steps, unless they are `early`; within
+/// each of the two groups, `after` gives the order.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub steps: Vec<Step>,
     pub policy: RunPolicy,
+    /// What would make the plan exact. Until it is answered, those steps are not certain.
+    pub questions: Vec<Question>,
+    pub answers: Answers,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -42,6 +49,9 @@ pub enum PlanError {
 
     #[error("{0} {why}", why = stack_too_large())]
     StackTooLarge(Address),
+
+    #[error("{}", .0.iter().map(|it| format!("{}.{}: {}", it.address, it.path.join("."), it.message)).collect::<Vec<_>>().join("\n"))]
+    Invalid(Vec<Mistake>),
 }
 
 /// Plans the steps that bring the addresses in `scope` in line with their records, and remove those
@@ -51,6 +61,16 @@ pub fn plan(
     providers: &dyn Providers,
     scope: &BTreeSet<Address>,
     policy: RunPolicy,
+) -> Result<Plan, PlanError> {
+    plan_from(state, providers, scope, policy, Answers::new())
+}
+
+pub(super) fn plan_from(
+    state: &State,
+    providers: &dyn Providers,
+    scope: &BTreeSet<Address>,
+    policy: RunPolicy,
+    answers: Answers,
 ) -> Result<Plan, PlanError> {
     let records = scope.iter().filter_map(|address| state.records.get(address));
     let order =
@@ -67,12 +87,21 @@ pub fn plan(
         leaving: BTreeSet::new(),
         size: 0,
         held: once::held_back(providers, state, scope),
+        answers,
+        questions: Vec::new(),
+        unanswered: BTreeSet::new(),
     };
     for address in order {
         planner.converge(&state.records[address])?;
     }
     planner.clean_up(scope);
-    Ok(Plan { steps: planner.steps, policy })
+    planner.delete_dependents_early();
+    let Planner { steps, questions, answers, .. } = planner;
+    let is_protected = |address| state.records.get(address).is_some_and(|it| it.is_protected());
+    match steps.iter().find(|step| step.early && is_protected(&step.address)) {
+        Some(step) => Err(PlanError::Protected(step.address.clone())),
+        None => Ok(Plan { steps, policy, questions, answers }),
+    }
 }
 
 struct Planner<'a> {
@@ -89,6 +118,10 @@ struct Planner<'a> {
     held: BTreeMap<Address, &'a Address>,
     /// The total size of the inputs of the records planned so far.
     size: u64,
+    answers: Answers,
+    questions: Vec<Question>,
+    /// The addresses in `questions`, and those whose inputs depend on the answers.
+    unanswered: BTreeSet<&'a Address>,
 }
 
 /// The addresses whose record was deleted, keyed by kind and resource identity.
@@ -107,6 +140,7 @@ fn outgoing<'a>(
     let mut found = Outgoing::new();
     for address in scope.iter().filter(|address| !state.records.contains_key(address)) {
         if let Some(editor) = providers.provider(address.kind()).editor()
+            && !editor.gives_access()
             && let Some(newest) = state.entry(address).filter(|newest| !newest.external)
             && state.copies(address).count()
                 == 1 + usize::from(newest.status() == Some(StepStatus::Updating))
@@ -132,8 +166,10 @@ impl<'a> Planner<'a> {
             Some(editor) => decide::edited(editor, record, &resolved.inputs, state).or_else(|| {
                 // An edge is removed whenever its target has no entry, even briefly, so it may need
                 // restoring.
-                let cuts =
-                    |&at: &usize| matches!(self.steps[at].action, Action::Replace | Action::Resume);
+                let cuts = |&at: &usize| match &self.steps[at] {
+                    Step { action: Action::Create, address, .. } => state.entry(address).is_some(),
+                    Step { action, .. } => matches!(action, Action::Replace | Action::Resume),
+                };
                 after
                     .iter()
                     .any(cuts)
@@ -153,6 +189,17 @@ impl<'a> Planner<'a> {
         step.problem.clone_from(&resolved.lack);
         step.inputs = step.delegated.then(|| resolved.inputs.clone());
         step.loses_data = provider.recreates(&step.edits);
+        if !step.certain && record.dependencies.iter().any(|it| self.unanswered.contains(it)) {
+            self.unanswered.insert(address);
+        }
+        let mut answered = None;
+        if let Some(editor) = provider.editor() {
+            if step.action == Action::Create && !self.outgoing.is_empty() {
+                self.find_former(editor, record, &mut step, &resolved.inputs);
+            }
+            answered =
+                editor.planner().and_then(|it| self.consult(it, (record, &resolved), &mut step));
+        }
         if let Some(old) = state.entry(address).filter(|_| step.delete_first) {
             step.loses_data = old.owns.is_none();
             step.problem = step
@@ -166,17 +213,15 @@ impl<'a> Planner<'a> {
                         && identity::of(editor, &own.inputs)
                             != identity::of(editor, &resolved.inputs)
                 });
-            let replaces =
-                leaves_own || (step.action, step.cause) == (Action::Replace, Cause::Edit);
+            let replaces = leaves_own
+                || (step.action == Action::Replace
+                    && (step.cause == Cause::Edit || answered.is_some()));
             if replaces && (step.certain || leaves_own) && record.is_protected() {
                 return Err(PlanError::Protected(address.clone()));
             }
             self.leaving.extend(leaves_own.then_some(address));
-            if step.action == Action::Create && !self.outgoing.is_empty() {
-                self.find_former(editor, record, &mut step, &resolved.inputs);
-            }
         }
-        if let Some(outputs) = self.predict(record, &step, &resolved) {
+        if let Some(outputs) = answered.or_else(|| self.predict(record, &step, &resolved)) {
             self.predictions.insert(address.clone(), outputs);
         }
         if let Some(editor) = provider.editor().filter(|_| step.rename.is_none()) {

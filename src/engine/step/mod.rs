@@ -1,5 +1,6 @@
 //! Runs one step on one resource, from its claim to its result.
 
+mod answers;
 mod removal;
 pub mod take_over;
 
@@ -8,6 +9,7 @@ use std::collections::BTreeSet;
 use super::{
     Context,
     call::Before,
+    consult::{Answer, Answers},
     decide,
     decision::Decision,
     dispatch::PreCreateReads,
@@ -16,6 +18,7 @@ use super::{
     once::{self, RunPolicy},
     outcome::{StepOutcome, decision_needed},
     ownership,
+    plan::Plan,
     planned_step::Step,
     provider::{Applied, Editor, Fault},
     resolve,
@@ -37,6 +40,7 @@ pub struct Runner<'a> {
     /// The revision of the record that the step was planned for, or `None` if there was no record.
     revision: Option<Revision>,
     policy: RunPolicy,
+    answers: &'a Answers,
     may_recreate: bool,
     /// The failed run that the plan showed.
     failed_run: Option<&'a FailedRun>,
@@ -47,7 +51,7 @@ impl<'a> Runner<'a> {
         context: Context<'a>,
         editor: &'a dyn Editor,
         step: &'a Step,
-        policy: RunPolicy,
+        plan: &'a Plan,
         planned: &'a State,
         may_recreate: bool,
     ) -> Self {
@@ -61,7 +65,8 @@ impl<'a> Runner<'a> {
             site,
             step,
             revision: stored.map(|record| record.revision),
-            policy,
+            policy: plan.policy,
+            answers: &plan.answers,
             may_recreate,
             failed_run,
         }
@@ -69,6 +74,7 @@ impl<'a> Runner<'a> {
 
     pub async fn run(&self) -> StepResult {
         let ran = match self.site.record {
+            Some(record) if self.step.early => self.delete_early(record).await,
             Some(record) if self.step.action != Action::Delete => self.converge(record).await,
             _ => self.clean_up().await,
         };
@@ -142,6 +148,10 @@ impl<'a> Runner<'a> {
                     StepResult::Unneeded
                 }));
             };
+            let (decision, answer) = match rename {
+                Some(_) if decision.action == Action::Create => (decision, None),
+                _ => self.consult((record, &inputs), &state, decision).await?,
+            };
             if begun.is_none() && !self.is_planned(&decision) {
                 return Ok(StepResult::Skipped(
                     "the resource has changed since the plan".to_owned(),
@@ -155,6 +165,20 @@ impl<'a> Runner<'a> {
             let mut txn = self.guarded();
             let new = self.draft(&mut txn, &state, record, decision.action, inputs).await?;
             let result = match (decision.action, state.entry(self.address()).cloned()) {
+                (action @ (Action::Record | Action::Import), _) if answer.is_some() => {
+                    let is_stored = self.store_as_found(txn, &state, new, answer).await?;
+                    // An imported resource is then updated as needed.
+                    begun = begun
+                        .or((is_stored && action == Action::Import)
+                            .then_some(StepResult::Done(action)));
+                    (is_stored && action == Action::Record).then_some(StepResult::Unneeded)
+                }
+                (Action::Create, Some(old)) if answer.is_some() && !old.external => {
+                    self.drop_missing(&state, &old).await.map(|()| None)?
+                }
+                (Action::Replace, _) if answer.is_some() && !self.may_recreate => {
+                    return Err(removal::unconfirmed());
+                }
                 (Action::Record, _) => {
                     Journal::amend(&mut txn, &state, &new);
                     self.site.commit(txn).await?.map(|_| StepResult::Unneeded)
@@ -180,9 +204,9 @@ impl<'a> Runner<'a> {
                     }
                     let overwrite =
                         record.adopts() || (is_own && decision.action == Action::Replace);
-                    self.change(txn, state, decision.action, new, overwrite).await?
+                    self.change(txn, state, decision.action, (new, answer), overwrite).await?
                 }
-                (action, _) => self.change(txn, state, action, new, false).await?,
+                (action, _) => self.change(txn, state, action, (new, answer), false).await?,
             };
             if let Some(result) = result {
                 return Ok(begun.filter(|_| result.succeeded()).unwrap_or(result));
@@ -207,7 +231,8 @@ impl<'a> Runner<'a> {
                 let outputs =
                     secret_ref::following(&resolve::as_last_read(state, old), &new.inputs);
                 let problems = decide::problems(state, old).to_vec();
-                new = Entry { inputs: new.inputs, outputs, problems, ..old.value.clone() };
+                let private = resolve::private_as_last_read(state, old);
+                new = Entry { inputs: new.inputs, outputs, private, problems, ..old.value.clone() };
             }
             (Action::Update, Some(old)) => {
                 let outputs =
@@ -267,7 +292,7 @@ impl<'a> Runner<'a> {
         txn: Txn,
         mut state: State,
         action: Action,
-        mut new: Entry,
+        (mut new, answer): (Entry, Option<Answer>),
         overwrite: bool,
     ) -> Attempt<Option<StepResult>> {
         let status = match action {
@@ -285,7 +310,11 @@ impl<'a> Runner<'a> {
         }
         // An existing resource is journaled with the step, so that after a crash it is not mistaken
         // for one that trueup created.
-        let caller = self.site.caller(&new);
+        let mut caller = self.site.caller(&new, &state);
+        if let Some(Answer { saved, current, .. }) = answer {
+            caller.caller.saved = saved;
+            new.private = current.filter(|_| action == Action::Update).unwrap_or_default().1;
+        }
         let pre_reads = if overwrite || caller.adopts || status == StepStatus::Reading {
             PreCreateReads::new()
         } else {

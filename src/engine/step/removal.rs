@@ -10,7 +10,25 @@ use crate::{
     store::{State, Txn},
 };
 
+pub(super) fn unconfirmed() -> StepResult {
+    let why = "the resource would have to be deleted and recreated, which was not confirmed; `trueup plan` shows why, and `trueup apply --prune` does it";
+    StepResult::Failed(why.to_owned())
+}
+
 impl Runner<'_> {
+    /// Runs the first half of a replacement, as a step of its own.
+    pub(super) async fn delete_early(&self, record: &Record) -> Attempt<StepResult> {
+        loop {
+            let state = self.load_when_idle().await?;
+            let Some(old) = state.entry(self.address()).cloned() else {
+                return Ok(StepResult::Unneeded);
+            };
+            if self.delete_before_create(record, state, old.value.clone(), &old).await? {
+                return Ok(StepResult::Done(Action::Delete));
+            }
+        }
+    }
+
     /// Deletes one copy; with `let_go`, only its entry. Returns false, having done nothing, if the
     /// store changed concurrently.
     pub(super) async fn delete(
@@ -24,8 +42,11 @@ impl Runner<'_> {
         else {
             return Ok(false);
         };
-        let effect =
-            if let_go { Ok(()) } else { self.site.caller(&to_delete).delete(&to_delete).await };
+        let effect = if let_go {
+            Ok(())
+        } else {
+            self.site.caller(&to_delete, &state).delete(&to_delete).await
+        };
         let (ending, result) = match effect.map_err(|fault| self.failure(&to_delete, fault)) {
             Ok(()) => (StepOutcome::Absent, Ok(true)),
             Err((ending, result)) => (ending, Err(result)),
@@ -46,8 +67,7 @@ impl Runner<'_> {
             return Err(StepResult::Failed(why));
         }
         if !self.may_recreate && old.owns.is_none() {
-            let why = "the resource would have to be deleted and recreated, which was not confirmed; `trueup plan` shows why, and `trueup apply --prune` does it";
-            return Err(StepResult::Failed(why.to_owned()));
+            return Err(unconfirmed());
         }
         // Do not delete the old resource if the new one lacks a secret and cannot be created.
         revealed_inputs(self.site.provider(), self.site.context.vault, &new.inputs, false)
@@ -98,9 +118,11 @@ impl Runner<'_> {
     /// Recreates the new resource if deleting the old copy removed it too. That happens when both
     /// were the same resource under an undetectable alias, such as two host names of one server.
     async fn recreate_if_aliased(&self, state: &State) -> Attempt<()> {
-        let kept = state.entry(self.address()).filter(|kept| kept.owns.is_some());
+        let kept = state.entry(self.address()).filter(|kept| {
+            kept.owns.is_some() || (self.site.editor.planner().is_some() && !kept.external)
+        });
         let (Some(record), Some(kept)) = (self.site.record, kept) else { return Ok(()) };
-        if self.site.caller(kept).read(kept).await != Observation::Absent {
+        if self.site.caller(kept, state).read(kept).await != Observation::Absent {
             return Ok(());
         }
         let mut txn = Txn::default();

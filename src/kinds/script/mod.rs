@@ -137,7 +137,7 @@ impl Script {
         let (drift, outputs, problems) = match self.read(new, call).await {
             Observation::Absent => return Ok(None),
             Observation::Unknown { reason } => return Err(Fault::Failed(reason)),
-            Observation::Present { drift, outputs, problems } => (drift, outputs, problems),
+            Observation::Present { drift, outputs, problems, .. } => (drift, outputs, problems),
         };
         if drift.is_empty() {
             return Ok(Some(Applied {
@@ -179,7 +179,7 @@ fn observation(entry: &Entry, Printed { outputs, problems, .. }: Printed) -> Obs
         let differs = |found| fields::drift(&format!("inputs.{name}"), wanted, Some(found));
         found.map(differs).unwrap_or_default()
     });
-    Observation::Present { drift: drift.collect(), outputs, problems }
+    Observation::Present { private: Fields::new(), drift: drift.collect(), outputs, problems }
 }
 
 #[async_trait]

@@ -11,6 +11,7 @@ mod ports;
 mod process_compose;
 mod procfile;
 mod supervisord;
+pub mod terraform;
 #[cfg(test)]
 mod tests;
 mod yaml;

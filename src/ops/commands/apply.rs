@@ -23,13 +23,20 @@ use crate::{
     store::{Compare, Txn, keys},
 };
 
+/// A provider may take long over a download or a plan, so that can be cancelled.
+async fn proposed<'a>(run: &Run<'a>, intent: &Intent, images: &Images<'_>) -> Result<Proposal<'a>> {
+    let proposing =
+        Box::pin(propose(run.stack, intent, images, Some((run.limits, Some(&run.progress)))));
+    run.cancel.run_until_cancelled(proposing).await.unwrap_or(Err(Error::Declined))
+}
+
 /// Builds a proposal, gets it confirmed if needed, and checks that it is still current afterwards.
 async fn confirmed_proposal<'a>(
     run: &Run<'a>,
     (intent, images): (&Intent, &Images<'_>),
     reviewed: Option<&str>,
 ) -> Result<Proposal<'a>> {
-    let proposal = propose(run.stack, intent, images).await?;
+    let proposal = proposed(run, intent, images).await?;
     let Proposal { staged, preview, .. } = &proposal;
     if let Some(given) = reviewed.filter(|it| !is_hash(it, &preview.hash)) {
         let since = preview.last_rollback.as_ref().or(preview.last_apply.as_ref());
@@ -72,7 +79,7 @@ async fn propose_again<'a>(
     intent: &Intent,
     images: &Images<'_>,
 ) -> Result<Proposal<'a>> {
-    propose(run.stack, intent, images).await.map_err(|error| match error {
+    proposed(run, intent, images).await.map_err(|error| match error {
         Error::Manifest(mistakes) => {
             Error::Conflict(format!("since the plan was made, {mistakes}"))
         }
@@ -84,7 +91,7 @@ fn stale() -> Error {
     Error::Conflict("the stack has changed since the plan was made; apply again".to_owned())
 }
 
-async fn batch(run: &Run<'_>, proposal: &Proposal<'_>, is_reviewed: bool) -> Result<Batch> {
+pub async fn batch(run: &Run<'_>, proposal: &Proposal<'_>, is_reviewed: bool) -> Result<Batch> {
     let Proposal { staged, edited, name, recorder, before, preview, .. } = proposal;
     let author = run.author();
     let mut batch = staged.write(before, &author);

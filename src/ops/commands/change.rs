@@ -27,7 +27,7 @@ use crate::{
         write::{
             batch,
             edit::{self, Count, Edit},
-            environments, images, launch_check, records, relations, secrets,
+            environments, images, launch_check, providers, records, relations, secrets,
             staging::Staged,
         },
     },
@@ -185,7 +185,11 @@ async fn commit(
             None => return Err(Error::Conflict(format!("{address} has been deleted"))),
         }
         let before = stored.map_or(&blank, |stored| &stored.value);
-        let checked = edit.make(kind, before)?;
+        let mut checked = edit.make(kind, before)?;
+        // A spec from the history has been prepared before.
+        if !matches!(edit, Edit::Restore(..)) {
+            providers::prepare_edit(run.stack, before, &mut checked.spec).await?;
+        }
         let mut after =
             edit::revised(run.stack, stored.map(|it| &it.value), address, &checked, None);
         edit.steer_autoscaler(&mut after);
@@ -358,7 +362,8 @@ async fn converge(
         summary.skipped = 0;
         summary.passed_over.clear();
         let state = run.stack.load_around(&scope).await?;
-        let plan = run.plan(&state, &scope, edit.policy())?;
+        let plan =
+            run.with_answers(run.plan(&state, &scope, edit.policy())?, &state, &scope).await?;
         run.execute(&plan, &state, &follower, summary).await?;
         if address.kind() == var::KIND {
             execute::verify_rest(run, &follower, (&scope, &plan), summary).await?;

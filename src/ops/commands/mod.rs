@@ -4,6 +4,7 @@
 pub mod apply;
 pub mod change;
 pub mod destroy;
+pub mod explain;
 pub mod hosts;
 pub mod init;
 pub mod promote;
@@ -131,6 +132,7 @@ pub async fn perform(
         stack.refuse_if_copy().await?;
         stack.follow_link(request.verb())?;
     }
+    let _providers = stack.kinds.pool.enter();
     let run = run::Run::open(stack, request.verb(), limits, operator, cancel).await?;
     let work = match request {
         Request::Apply { intent, reviewed } => {

@@ -165,7 +165,8 @@ async fn repair(
     for unread in &summary.failures {
         scope.remove(&unread.address);
     }
-    let plan = run.plan(&state, &scope, RunPolicy::Repair)?;
+    let plan =
+        run.with_answers(run.plan(&state, &scope, RunPolicy::Repair)?, &state, &scope).await?;
     let is_changed_outside = |step: &engine::Step| {
         let drifted = state
             .entry(step.rename.as_ref().unwrap_or(&step.address))

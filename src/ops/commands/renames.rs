@@ -51,7 +51,7 @@ pub async fn refuse_if_changed_too(run: &Run<'_>, proposal: &Proposal<'_>) -> Re
         })?;
         let new =
             Entry { home: record.home.clone(), ..Entry::new(record.address.clone(), 1, inputs) };
-        Some(run.context(&recorder.vault).read(Some(record), &new).await)
+        Some(run.context(&recorder.vault).read(Some(record), &new, state).await)
     };
     let made = scripts().filter(|step| step.action == Action::Create && step.rename.is_none());
     let made: Vec<_> = made.filter_map(|step| state.records.get(&step.address)).collect();

@@ -6,10 +6,10 @@ use serde_json::json;
 
 use super::{preview::Preview, reads, traffic, volumes};
 use crate::{
-    engine::{self, Plan, RunPolicy},
-    kinds::{Checked, Kinds, service, var},
+    engine::{self, Limits, Plan, PlanError, Progress, RunPolicy, consult},
+    kinds::{Checked, Kinds, resource, service, var},
     manifest::{Live, Manifest},
-    model::{Address, Author, Hash, Id, Record, StoredObservation, Verb, text},
+    model::{Address, Author, Hash, Id, Record, StoredObservation, Verb, secret_ref, text},
     ops::{
         query::{history, overrides},
         stack::{
@@ -21,14 +21,17 @@ use crate::{
             batch::{self, Committed},
             edit, environments,
             images::Images,
-            launch_check, records,
+            launch_check,
+            providers::{self, Installer},
+            records,
             secrets::SecretRecorder,
             staging::Staged,
         },
     },
     os::{self, clock},
     runtime::spec,
-    secrets::keys::KEY_MISSING,
+    schema::Problem,
+    secrets::{self, keys::KEY_MISSING},
     store::{State, Stored},
 };
 
@@ -88,28 +91,40 @@ pub struct Proposal<'a> {
 }
 
 /// Returns what `apply` would do, without writing anything.
-pub async fn plan(stack: &Stack, intent: &Intent) -> Result<Preview> {
-    let images = Images::new(stack);
-    let proposal = propose(stack, intent, &images).await;
+pub async fn plan(stack: &Stack, intent: &Intent, limits: Limits) -> Result<Preview> {
+    let (images, _providers) = (Images::new(stack), stack.kinds.pool.enter());
+    let proposal = propose(stack, intent, &images, Some((limits, None))).await;
     images.close().await;
     Ok(proposal?.preview)
 }
 
+/// How providers are asked for their plans, and where their downloads are reported.
+pub type Asking<'a> = (Limits, Option<&'a Progress>);
+
+/// Without `asking`, no provider is configured, and the steps of its resources are not certain.
 pub async fn propose<'a>(
     stack: &'a Stack,
     intent: &Intent,
     images: &Images<'_>,
+    asking: Option<Asking<'_>>,
 ) -> Result<Proposal<'a>> {
     let (folder, kinds) = (stack.folder.clone(), stack.kinds.clone());
     let manifest = os::blocking(move || Manifest::load(&folder, &kinds).map_err(Error::from));
-    let (manifest, mut state) = tokio::try_join!(manifest, stack.load())?;
+    let (mut manifest, mut state) = tokio::try_join!(manifest, stack.load())?;
     let kinds = &*stack.kinds;
     stack.refuse_if_other_stack_in(&state, Some(&manifest))?;
     let live = Live { reset: intent.reset, vars: given_vars(&manifest, &intent.vars)? };
     let mut scope = scope_of(&manifest, &state, &intent.names)?;
-    scope.extend(live.vars.keys().cloned());
 
     let recorder = SecretRecorder::for_manifest(stack, &manifest).await?;
+    let installer =
+        Installer { progress: asking.and_then(|it| it.1), ..Installer::new(&stack.folder, kinds) };
+    let pinned = installer.check(&mut manifest, &scope).await?;
+    providers::encrypt_literals(&mut manifest, &pinned, &recorder.vault.keys)?;
+    if !intent.names.is_empty() {
+        scope.extend(former_names(&manifest, &state, &scope));
+    }
+    scope.extend(live.vars.keys().cloned());
     state.key_id.take_if(|_| recorder.lacks_key);
     let (actor, at) = (stack.actor.clone(), clock::now());
     let fingerprint = |record: &Record, name: &str| recorder.fingerprint(record, name);
@@ -149,21 +164,18 @@ pub async fn propose<'a>(
     let mut edited = reads::check_files(stack, &recorder.vault, &mut state, &scope).await?;
     let plan =
         reads::plan_over_edits(stack, &mut state, (&scope, RunPolicy::Retry), &mut edited).await?;
+    let plan = match asking {
+        Some((limits, _)) => {
+            let answered =
+                engine::answer_questions(plan, (&state, &scope), kinds, (&recorder.vault, limits));
+            answered.await.map_err(|error| located(stack, &manifest, error))?
+        }
+        None => plan,
+    };
     let dropped =
         state.records.keys().filter(|at| !manifest.specs.contains_key(at)).cloned().collect();
     recorder.check_deletes(&state, &plan)?;
-    let mut warnings = unsafe_settings(kinds, &state, &scope);
-    let in_scope = || scope.iter().filter_map(|at| Some(&state.records.get(at)?.value));
-    warnings.extend(recorder.check_urls(&state, in_scope())?);
-    warnings.extend(launch_check::check(stack, &state, in_scope())?);
-    launch_check::check_limits(stack, in_scope()).await?;
-    let deleted = state.task_runs.iter().filter(|(task, _)| !state.records.contains_key(task));
-    warnings.extend(deleted.filter_map(|(task, runs)| {
-        Some(format!("deleting {task} stops its run {}", runs.running().next()?.number))
-    }));
-    warnings.extend(launch_check::old_releases(stack, &scope));
-    warnings.extend(traffic::warnings(&plan, (&before, &state), &scope));
-    warnings.extend(volumes::warnings(&before, &state));
+    let mut warnings = warnings(stack, &recorder, &plan, (&before, &state), &scope).await?;
     if recorder.lacks_key
         && before
             .records
@@ -188,6 +200,43 @@ pub async fn propose<'a>(
     Ok(Proposal { staged, edited, name, recorder, before, state, scope, dropped, plan, preview })
 }
 
+/// Points the mistakes that a provider has found at the manifest's lines.
+fn located(stack: &Stack, manifest: &Manifest, error: PlanError) -> Error {
+    let PlanError::Invalid(mistakes) = error else { return error.into() };
+    let found =
+        mistakes.into_iter().map(|it| (it.address, Problem { path: it.path, message: it.message }));
+    manifest.errors(&stack.folder, &stack.kinds, found.collect()).into()
+}
+
+/// Makes the checks that need the whole plan, and returns their warnings.
+async fn warnings(
+    stack: &Stack,
+    recorder: &SecretRecorder<'_>,
+    plan: &Plan,
+    (before, state): (&State, &State),
+    scope: &BTreeSet<Address>,
+) -> Result<Vec<String>> {
+    let mut warnings = unsafe_settings(&stack.kinds, state, scope);
+    let in_scope = || scope.iter().filter_map(|at| Some(&state.records.get(at)?.value));
+    warnings.extend(recorder.check_urls(state, in_scope())?);
+    warnings.extend(launch_check::check(stack, state, in_scope())?);
+    launch_check::check_limits(stack, in_scope()).await?;
+    let deleted = state.task_runs.iter().filter(|(task, _)| !state.records.contains_key(task));
+    warnings.extend(deleted.filter_map(|(task, runs)| {
+        Some(format!("deleting {task} stops its run {}", runs.running().next()?.number))
+    }));
+    warnings.extend(launch_check::old_releases(stack, scope));
+    warnings.extend(traffic::warnings(plan, (before, state), scope));
+    warnings.extend(volumes::warnings(before, state));
+    // No agent need run that could hand the key on, and a CI runner's folder is soon gone.
+    let has_own_key = !state.has_key() && secrets::keys::given(&stack.folder).is_none();
+    if stack.here.shared && has_own_key && state.records_of(resource::KIND).next().is_some() {
+        warnings.push("resources are encrypted with a new key that only this folder has; back up what `trueup state key` prints, and give it to others as TRUEUP_KEY".to_owned());
+    }
+    warnings.extend(consult::warnings(&plan.answers));
+    Ok(warnings)
+}
+
 /// Returns warnings for unsafe settings in records that were stored before such settings were
 /// refused.
 fn unsafe_settings(kinds: &Kinds, state: &State, scope: &BTreeSet<Address>) -> Vec<String> {
@@ -204,11 +253,7 @@ fn scope_of(manifest: &Manifest, state: &State, names: &[String]) -> Result<BTre
     let needs = |address: &Address| {
         manifest.specs.get(address).map(Checked::dependencies).unwrap_or_default()
     };
-    let mut scope = engine::graph::closure(lookup::pick_all(names, known)?, needs);
-    if !names.is_empty() {
-        scope.extend(former_names(manifest, state, &scope));
-    }
-    Ok(scope)
+    Ok(engine::graph::closure(lookup::pick_all(names, known)?, needs))
 }
 
 fn given_vars(manifest: &Manifest, given: &[Setting]) -> Result<BTreeMap<Address, String>> {
@@ -261,6 +306,14 @@ fn hash(steps: &Preview, staged: &Staged, state: &State) -> Hash {
         let secrets = Some(secrets)
             .filter(|(names, digest)| state.has_key() && !(names.is_empty() && digest.is_null()));
         let is_stopped = service::is_stopped(&record.spec);
+        // So do encrypted values.
+        if !state.has_key() && !secret_ref::all_in(&record.spec).is_empty() {
+            return json!([
+                record.address,
+                secret_ref::bare_value(&record.spec.clone().into()),
+                record.vars
+            ]);
+        }
         json!([record.address, record.hash, is_stopped, record.manifest, record.vars, secrets])
     };
     let records = addresses.into_iter().filter_map(|at| state.records.get(at)).map(essence);

@@ -76,7 +76,8 @@ async fn run(
     }
     let (provider, cancel) =
         (stack.kinds.provider(entry.address.kind()), &CancellationToken::new());
-    let reply = Caller { provider, vault, limit, cancel, progress }.run(act, &entry).await?;
+    let reply =
+        Caller { progress, ..Caller::new(provider, vault, limit, cancel) }.run(act, &entry).await?;
     if let (Reply::Applied(applied), Some(last), true) = (&reply, &mut last, is_making) {
         **last = Some((entry.step, applied.clone()));
     }

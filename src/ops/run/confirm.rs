@@ -87,6 +87,7 @@ async fn plan_change(
     let earlier = records::overlay(&mut state, changes, &Committed::default());
     state.observations.extend(seen.map(|seen| (address.clone(), seen.clone())));
     let plan = reads::plan_over_file_edits(run.stack, &mut state, (&scope, edit.policy())).await?;
+    let plan = run.with_answers(plan, &state, &scope).await?;
     // Load the instances, which determine which services restart.
     let services = scope.iter().filter(|it| it.kind() == service::KIND);
     let parts: Vec<_> = services.map(|it| Range::Prefix(keys::parts(it))).collect();

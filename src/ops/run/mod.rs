@@ -231,6 +231,30 @@ impl<'a> Run<'a> {
         engine::plan(state, &*self.stack.kinds, scope, policy)
     }
 
+    /// Makes the plan exact where only a provider can, by asking it.
+    pub async fn with_answers(
+        &self,
+        plan: Plan,
+        state: &State,
+        scope: &BTreeSet<Address>,
+    ) -> Result<Plan> {
+        if plan.questions.is_empty() {
+            return Ok(plan);
+        }
+        let secrets = scope
+            .iter()
+            .filter_map(|it| state.records.get(it))
+            .flat_map(|it| it.value.secrets.keys());
+        let vault = SecretRecorder::open(self.stack, secrets.collect::<Vec<_>>()).await?.vault;
+        let asking = engine::answer_questions(
+            plan,
+            (state, scope),
+            &*self.stack.kinds,
+            (&vault, self.limits),
+        );
+        Ok(self.cancel.run_until_cancelled(Box::pin(asking)).await.ok_or(Error::Declined)??)
+    }
+
     pub async fn execute(
         &self,
         plan: &Plan,
@@ -244,6 +268,7 @@ impl<'a> Run<'a> {
         } else {
             self.vault().await?
         };
+        self.stack.kinds.pool.forget_failures();
         let results = engine::execute(self.context(&vault), plan, state, follower).await;
         summary.count(plan, results);
         if self.cancel.is_cancelled() {

@@ -41,3 +41,19 @@ pub trait Operator: Send + Sync {
     /// Called for every step that starts, waits or ends, the agent's included.
     fn step(&self, _report: &StepReport) {}
 }
+
+/// The operator of an operation that asks nothing and reports no steps.
+pub struct Unattended;
+
+#[async_trait]
+impl Operator for Unattended {
+    fn is_asked(&self) -> bool {
+        false
+    }
+
+    async fn confirm(&self, _: Question) -> Result<()> {
+        Ok(())
+    }
+
+    fn begun(&self, _: watch::Receiver<Operation>) {}
+}

@@ -20,6 +20,8 @@ pub struct Summary {
     /// The number of tasks that ran successfully.
     pub ran: usize,
     pub created: usize,
+    /// The number of existing resources that were taken over by their id.
+    pub imported: usize,
     pub updated: usize,
     pub deleted: usize,
     pub read: usize,
@@ -130,6 +132,7 @@ impl Summary {
                 self.created += 1;
             }
             StepResult::Done(Action::Delete) | StepResult::LetGo => self.deleted += 1,
+            StepResult::Done(Action::Import) => self.imported += 1,
             StepResult::Done(Action::Run) => self.ran += 1,
             StepResult::Done(Action::Read) => self.read += 1,
             StepResult::Done(_) => self.updated += 1,
@@ -200,7 +203,7 @@ impl Summary {
     /// Reports the number of changed records if no step shows that anything happened.
     pub fn report_record_changes(&mut self, changed: usize) {
         if self.is_clean()
-            && self.ran + self.created + self.updated + self.deleted == 0
+            && self.ran + self.created + self.imported + self.updated + self.deleted == 0
             && changed > 0
         {
             self.message = format!("{} changed", text::counted(changed, "record"));
@@ -242,6 +245,7 @@ impl Summary {
             (self.pending.len(), "not applied"),
             (self.ran, "ran"),
             (self.created, "created"),
+            (self.imported, "imported"),
             (self.updated, "updated"),
             (self.deleted, "deleted"),
             (self.resumed, "resumed"),

@@ -44,8 +44,8 @@ pub struct Stack {
     pub kinds: Arc<Kinds>,
     pub actor: String,
     pub launcher: Arc<AgentLauncher>,
-    /// Keys received from an agent. A folder with no state of its own has nowhere else to keep
-    /// them.
+    /// Keys that were received from an agent, or made for a first apply. A folder with no state of
+    /// its own has nowhere else to keep them.
     pub received_keys: Arc<Mutex<Vec<String>>>,
 }
 

@@ -9,7 +9,7 @@ use super::{
     source::{Location, Source, state_write_error},
 };
 use crate::{
-    kinds::{balancer, cluster, file, http, script},
+    kinds::{balancer, cluster, file, http, resource, script},
     manifest::Manifest,
     model::{Address, Fields, Id, Verb, text},
     os::paths,
@@ -91,7 +91,7 @@ impl Stack {
         match address.kind() {
             file::KIND => owns.or(fields["path"].as_str()).is_some_and(is_outside),
             balancer::KIND => !balancer::is_builtin(fields),
-            kind => [http::KIND, script::KIND, cluster::KIND].contains(&kind),
+            kind => [http::KIND, script::KIND, cluster::KIND, resource::KIND].contains(&kind),
         }
     }
 
@@ -155,9 +155,9 @@ impl Stack {
         let mut homes = (state.records.values().map(|it| &it.home))
             .chain(state.entries.values().map(|it| &it.home));
         let is_as_applied = |manifest: &Manifest| {
-            let declared =
-                manifest.specs.iter().map(|(address, checked)| (address, checked.written()));
-            declared.eq(state.records.iter().map(|(address, it)| (address, it.written())))
+            manifest.specs.keys().eq(state.records.keys())
+                && (manifest.specs.values().zip(state.records.values()))
+                    .all(|(checked, record)| record.is_written_as(&checked.written()))
         };
         if state.roots().is_empty()
             || homes.any(|home| home.is_some() && *home == self.here.machine)

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::{batch::Changes, edit};
 use crate::{
-    kinds::{Kinds, balancer, file, host, http, route, script, var},
+    kinds::{Kinds, balancer, file, host, http, resource, route, script, var},
     manifest::Manifest,
     model::{
         Address, Fields, Hash, Place, Record, fields,
@@ -167,6 +167,23 @@ fn resources(folder: &Folder, kinds: &Kinds, specs: &Specs) -> Resources {
                     for (field, name) in kind.claims(address, spec) {
                         let is_local = address.kind() == file::KIND || !is_remote(&name);
                         add(&field, name, is_local, host);
+                    }
+                }
+                resource::KIND => {
+                    let provider = resource::spec::provider_of(spec).and_then(|it| specs.get(&it));
+                    let config = provider
+                        .map(|it| &it["config"])
+                        .filter(|it| !it.to_string().contains("${{"));
+                    for ((field, name), config) in
+                        kind.claims(address, spec).into_iter().zip(config)
+                    {
+                        let hash = Hash::of_bytes(config.to_string().as_bytes());
+                        add(
+                            &field,
+                            format!("{name} with this configuration ({hash:.8})"),
+                            true,
+                            None,
+                        );
                     }
                 }
                 script::KIND if !fields::mention(spec, "${{") => {

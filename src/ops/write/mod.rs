@@ -8,6 +8,7 @@ pub mod history_writer;
 pub mod images;
 pub mod launch_check;
 pub mod migration;
+pub mod providers;
 pub mod records;
 pub mod relations;
 pub mod secrets;

@@ -75,6 +75,8 @@ impl<'a> SecretRecorder<'a> {
             let key = key.map_err(|error| {
                 Error::Failed(format!("cannot generate a key: {}", root_cause(&error)))
             })?;
+            // A plan that is made again, as after its confirmation, must encrypt the same way.
+            stack.received_keys.lock().push(key.clone());
             keys = keys.with([key.clone()]).using(Some(&secrets::keys::id_of(&key)));
         }
         let used = more.into_iter().map(|name| (name, Vec::new())).chain(stored.clone()).collect();

@@ -1,5 +1,7 @@
 //! The `init` operation: writes a first manifest. It runs nothing, changes nothing in a cluster and
-//! overwrites no file. It only adds to `.env` the passwords that it takes out of a Compose file.
+//! overwrites no file. It only adds to `.env` the passwords that it takes out of another tool's file.
+
+mod terraform;
 
 use std::{
     collections::BTreeSet,
@@ -30,13 +32,15 @@ use crate::{
     },
 };
 
-const STARTER: &str = include_str!("../../../assets/starter.toml");
+const STARTER: &str = include_str!("../../../../assets/starter.toml");
 
 #[derive(Default)]
 pub struct Written {
     pub records: Vec<Address>,
     pub notes: Vec<Note>,
     pub is_from_compose: bool,
+    /// Whether the records are stored and applied as well.
+    pub has_state: bool,
 }
 
 pub fn starter(folder: &Folder) -> Result<Written> {
@@ -47,34 +51,49 @@ pub fn starter(folder: &Folder) -> Result<Written> {
 }
 
 /// Converts `file` to a manifest, with the Compose files in `more` laid over it.
-pub fn from_file(folder: &Folder, file: &str, more: &[String]) -> Result<Written> {
+pub async fn from_file(folder: &Folder, file: &str, more: &[String]) -> Result<Written> {
     refuse_if_manifest_exists(folder)?;
     let file = find(folder, file)?;
     let more = more.iter().map(|file| find(folder, file)).collect::<Result<Vec<_>>>()?;
+    if convert::terraform::state::is_state(&file) {
+        if !more.is_empty() {
+            return Err(Error::Invalid("a state cannot be combined with other files".to_owned()));
+        }
+        return Box::pin(terraform::convert(folder, &file)).await;
+    }
     let (converted, text) = convert::convert(folder, &file, &more).map_err(Error::Invalid)?;
-    write(folder, &text)?;
-    add_secrets(folder, &converted.secrets).map_err(|error| {
+    write_with_secrets(folder, &text, &converted.secrets, "the Compose file")?;
+    let is_from_compose = converted.has_containers();
+    let records = converted.tables.into_iter().map(|(address, _)| address).collect();
+    Ok(Written { records, notes: converted.notes, is_from_compose, has_state: false })
+}
+
+fn write_with_secrets(
+    folder: &Folder,
+    text: &str,
+    secrets: &Variables,
+    origin: &str,
+) -> Result<()> {
+    write(folder, text)?;
+    add_secrets(folder, secrets, origin).map_err(|error| {
         // The manifest is no use without them, and it would be in the way of another try.
         drop(fs::remove_file(folder.manifest()));
         Error::Failed(format!("cannot add to {}: {}", folder.dotenv_name(), root_cause(&error)))
-    })?;
-    let is_from_compose = converted.has_containers();
-    let records = converted.tables.into_iter().map(|(address, _)| address).collect();
-    Ok(Written { records, notes: converted.notes, is_from_compose })
+    })
 }
 
 /// A relative path is looked up in the project folder first.
 fn find(folder: &Folder, file: &str) -> Result<PathBuf> {
     let inside = Some(folder.root().join(file)).filter(|path| path.exists());
     let found = inside.or_else(|| fs::canonicalize(file).ok()).ok_or_else(|| {
-        let takes = "a compose.yaml, a Procfile, a process-compose.yaml, a supervisord.conf, a crontab, `nomad`, a Nomad URL, or `kubernetes`";
+        let takes = "a compose.yaml, a Procfile, a process-compose.yaml, a supervisord.conf, a crontab, a terraform.tfstate, `nomad`, a Nomad URL, or `kubernetes`";
         Error::Invalid(format!("there is no {file}; --from takes {takes}"))
     })?;
     Ok(paths::tidy(&found))
 }
 
 /// Appends to `.env`, in a form that Compose reads in the same way.
-fn add_secrets(folder: &Folder, secrets: &Variables) -> io::Result<()> {
+fn add_secrets(folder: &Folder, secrets: &Variables, origin: &str) -> io::Result<()> {
     if secrets.is_empty() {
         return Ok(());
     }
@@ -84,7 +103,7 @@ fn add_secrets(folder: &Folder, secrets: &Variables) -> io::Result<()> {
     file.read_to_string(&mut before).map_err(|_| io::Error::other("save it as UTF-8"))?;
     let mut lines = if before.is_empty() { vec![] } else { vec![String::new()] };
     lines.extend((!before.is_empty() && !before.ends_with('\n')).then(String::new));
-    lines.push("# Passwords from the Compose file, added by `trueup init`.".to_owned());
+    lines.push(format!("# Passwords from {origin}, added by `trueup init`."));
     for (name, value) in secrets {
         let is_plain = value.chars().all(|c| c.is_ascii_alphanumeric() || "_-./+=".contains(c));
         lines.push(format!(

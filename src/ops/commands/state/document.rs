@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     engine::resolve,
+    kinds::resource,
     model::{
         Address, Author, Entry, Fields, Generation, Hash, Id, InFlight, OperationEvent, Owner,
         Place, Record, Revision, Runs, SecretSource, Span, StepStatus, StoredObservation,
@@ -238,6 +239,7 @@ impl Export {
         let has_digest = |it: &Exported| it.record.extra.contains_key(spec::ENV_FILE_DIGEST);
         !self.secrets.names.is_empty()
             || self.records.iter().any(has_digest)
+            || self.resources.iter().any(|it| it.address.kind() == resource::KIND)
             || self.resources.iter().any(|it| !secret_ref::all_in(&it.outputs).is_empty())
     }
 

@@ -115,6 +115,16 @@ async fn ending(
             (StepOutcome::Absent, format!("does not exist; {next} creates it"))
         }
         (Finding::Absent, _) => (StepOutcome::Absent, "does not exist".to_owned()),
+        (Finding::Exists(given), Some(StepStatus::Creating)) if editor.planner().is_some() => {
+            let id = given.get("id").map(fields::show).ok_or_else(|| {
+                Error::Invalid(format!(
+                    "{address} cannot be found again without its id; add `--output id=VALUE`"
+                ))
+            })?;
+            let found = run.context(&run.keyed_vault().await?).find_created(entry, id, state).await;
+            let found = found.map_err(|why| Error::Invalid(format!("{address}: {why}")))?;
+            (StepOutcome::Done(found), "is adopted".to_owned())
+        }
         (Finding::Exists(given), Some(StepStatus::Creating)) => {
             let vault = run.keyed_vault().await?;
             let mut outputs =
@@ -131,7 +141,7 @@ async fn ending(
             let adopted = Entry { outputs: outputs.clone(), ..entry.clone() };
             let record = state.records.get(address).map(|record| &record.value);
             if editor.read_capability(&adopted) != editor.read_capability(entry)
-                && run.context(&vault).read(record, &adopted).await == Observation::Absent
+                && run.context(&vault).read(record, &adopted, state).await == Observation::Absent
             {
                 return Err(Error::Invalid(format!(
                     "a read finds nothing with these outputs: {}",

@@ -9,7 +9,7 @@ pub use self::operation_history::LAST;
 use self::operation_history::{OperationHistory, RecordContent, Reversal};
 use crate::{
     engine::{Plan, RunPolicy, Step, graph},
-    kinds::{Checked, http, script, service},
+    kinds::{Checked, http, resource, script, service},
     manifest::relations,
     model::{Address, Author, Record, Verb, fields, text},
     ops::{
@@ -182,6 +182,7 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<PreparedRollback> {
     let plan =
         reads::plan_over_file_edits(run.stack, &mut state, (&staged.reach, RunPolicy::Repair))
             .await?;
+    let plan = run.with_answers(plan, &state, &staged.reach).await?;
     SecretRecorder::open(run.stack, []).await?.check_deletes(&state, &plan)?;
 
     let skipped = operations.iter().skip(1).map(|author| {
@@ -254,12 +255,12 @@ async fn record(
     Ok((record, checked))
 }
 
-/// Refuses, without `--prune`, to delete what a script or a POST created, because its data cannot
+/// Refuses, without `--prune`, to delete what a script, a POST or a provider created, because its data cannot
 /// be recreated from the record.
 fn refuse_deletes(run: &Run<'_>, plan: &Plan, state: &State) -> Result<()> {
     let holds_data = |step: &Step| {
         step.removes()
-            && [script::KIND, http::KIND].contains(&step.address.kind())
+            && [script::KIND, http::KIND, resource::KIND].contains(&step.address.kind())
             && state
                 .entry(&step.address)
                 .is_some_and(|it| it.owns.is_none() && !it.is_kept_on_delete())

@@ -1,0 +1,96 @@
+//! Fits the answers of kinds that plan their own changes into a plan. See [`consult`].
+
+use super::Planner;
+use crate::{
+    engine::{
+        consult::{self, Answer, Question, ResourcePlanner},
+        decision::Cause,
+        planned_step::Step,
+        resolve::{self, ACCESS_DIGEST, DIGEST, Resolved},
+    },
+    model::{Action, Address, Fields, Planned, Record, secret_ref},
+};
+
+impl<'a> Planner<'a> {
+    /// Replaces the guess in `step` by the answer, and returns the outputs that follow from that.
+    /// Without an answer it lists the question, if that can be asked yet.
+    pub(super) fn consult(
+        &mut self,
+        planner: &dyn ResourcePlanner,
+        (record, resolved): (&'a Record, &Resolved),
+        step: &mut Step,
+    ) -> Option<Planned> {
+        let guess = step.decision();
+        step.edits = consult::without_digest(std::mem::take(&mut step.edits));
+        step.unknown.retain(|field| field != ACCESS_DIGEST);
+        if !consult::is_needed(&guess) || step.rename.is_some() || step.problem.is_some() {
+            return None;
+        }
+        let access = planner.access(&resolved.inputs)?;
+        // A step that comes first may start the server, or make what is to be read.
+        let is_own =
+            |at: usize| self.steps[at].address == access && self.steps[at].after.is_empty();
+        let is_early = !step.after.iter().copied().all(is_own);
+        let entry = self.state.entry(&record.address).map(|it| &it.value);
+        let start =
+            consult::start(planner, (record, &resolved.inputs), entry, guess.cause != Cause::Drift);
+        if let consult::Start::Import(_) = start {
+            step.action = Action::Import;
+        }
+        step.certain = false;
+        match self.answers.get(&record.address) {
+            Some((question, Ok(answer))) => {
+                step.take(answer.decision(question, guess));
+                step.edits = consult::without_digest(std::mem::take(&mut step.edits));
+                step.forced_by.clone_from(&answer.forced_by);
+                step.problem = answer.import_refusal(question);
+                step.certain = step.unknown.is_empty();
+                step.loses_data = step.action == Action::Replace;
+                return Some(self.outputs(answer, record, resolved));
+            }
+            Some((_, Err(why))) => step.problem = (!is_early).then(|| why.cause(&record.address)),
+            None if self.unanswered.contains(&record.address) => {}
+            None if record.is_external() && (is_early || !step.unknown.is_empty()) => {}
+            None => {
+                let access = self.wanted_access(&access)?;
+                self.unanswered.insert(&record.address);
+                self.questions.push(Question {
+                    address: record.address.clone(),
+                    inputs: resolved.inputs.clone(),
+                    unknown: step.unknown.clone(),
+                    start,
+                    is_external: record.is_external(),
+                    access: Some(access),
+                });
+            }
+        }
+        None
+    }
+
+    /// Returns the inputs that the record at `address` will have, if they are known.
+    fn wanted_access(&self, address: &Address) -> Option<Fields> {
+        let record = self.state.records.get(address).filter(|_| self.awaits.contains_key(address));
+        let Some(record) = record else {
+            return resolve::settled(self.state, address).map(|it| it.inputs.clone());
+        };
+        let provider = self.providers.provider(address.kind());
+        let wanted = resolve::predicted(provider, record, self.state, &self.predictions);
+        wanted.partial.is_none().then_some(wanted.inputs)
+    }
+
+    fn outputs(&self, answer: &Answer, record: &Record, resolved: &Resolved) -> Planned {
+        let Planned::Map(mut outputs) = answer.outputs.clone() else { return Planned::unknown() };
+        let shown = |all: &Planned| all.shown().as_object().map(Fields::from).unwrap_or_default();
+        let digested =
+            if record.is_external() { shown(&answer.outputs) } else { resolved.inputs.clone() };
+        // Until a key is stored, whatever is encrypted differs from plan to plan.
+        let is_stable =
+            |value: &Planned| self.state.has_key() || secret_ref::within(&value.shown()).is_empty();
+        outputs.retain(|_, value| is_stable(value));
+        let is_known = resolved.partial.is_none() && is_stable(&digested.clone().into());
+        outputs.extend(
+            is_known.then(|| (DIGEST.to_owned(), Planned::Known(resolve::digest(&digested)))),
+        );
+        Planned::Map(outputs)
+    }
+}
