@@ -9,7 +9,7 @@ use std::{
 };
 
 use crate::{
-    harness::{Project, servers},
+    harness::{Project, providers},
     meter::{self, Cost},
     report::{
         Bound::{AtLeast, AtMost},
@@ -18,19 +18,19 @@ use crate::{
     stacks::{self, with_commas},
 };
 
-const VERBS: [&str; 3] = ["apply", "plan", "refresh"];
+pub const VERBS: [&str; 3] = ["apply", "plan", "refresh"];
 const THREADS: usize = 32;
 
 /// The measured costs for each of [`VERBS`].
 #[derive(Default)]
-struct Runs([Vec<Cost>; 3]);
+pub struct Runs(pub [Vec<Cost>; 3]);
 
 impl Runs {
-    fn add(&mut self, costs: [Cost; 3]) {
+    pub fn add(&mut self, costs: [Cost; 3]) {
         self.0.iter_mut().zip(costs).for_each(|(runs, cost)| runs.push(cost));
     }
 
-    fn show(&self, tool: &str) {
+    pub fn show(&self, tool: &str) {
         for (verb, runs) in VERBS.iter().zip(&self.0).filter(|(_, runs)| !runs.is_empty()) {
             let peak = Unit::Bytes.show(meter::memory(runs).median());
             figure(&format!("{tool} {verb}"), format_args!("{}, {peak}", meter::seconds(runs)));
@@ -92,7 +92,7 @@ fn compare(report: &mut Report, count: usize, rounds: [usize; 2], kept: &mut Vec
     ours
 }
 
-fn assert_created(project: &Project, count: usize) {
+pub fn assert_created(project: &Project, count: usize) {
     for [_, path, content] in stacks::files(count) {
         assert_eq!(project.read(&path), Some(content), "{path}");
     }
@@ -108,20 +108,16 @@ fn with_trueup(project: &Project, count: usize) -> [Cost; 3] {
     costs
 }
 
-fn with_tofu(project: &Project, count: usize) -> [Cost; 3] {
+pub fn with_tofu(project: &Project, count: usize) -> [Cost; 3] {
     let blocks = stacks::files(count).fold(String::new(), |mut text, [name, path, content]| {
         let fields = format!("  filename = {path:?}\n  content = {content:?}");
         let _ = writeln!(text, "resource \"local_file\" {name:?} {{\n{fields}\n}}");
         text
     });
     project.write("main.tf", &blocks);
-    let mirror = servers::program("tofu").with_file_name("../providers");
-    let only_mirror = format!("filesystem_mirror {{\npath = \"{}\"\n}}", mirror.display());
-    project.write("tofurc", &format!("provider_installation {{\n{only_mirror}\n}}\n"));
     let tofu = |line: &str| {
-        let mut command = stacks::command(project, "tofu", &format!("{line} -input=false"));
         meter::sync_disk();
-        meter::cost(command.env("CHECKPOINT_DISABLE", "1").env("TF_CLI_CONFIG_FILE", "tofurc"))
+        meter::cost(&providers::tofu_command(project, line))
     };
     tofu("init");
     // trueup's plan reads no files, so OpenTofu plans without a refresh.

@@ -20,6 +20,7 @@ mod one_record;
 mod proxies;
 mod proxy;
 mod report;
+mod resources;
 mod screen;
 mod soak;
 mod stacks;
@@ -34,10 +35,11 @@ use clap::{Parser, ValueEnum};
 use self::report::Report;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-#[expect(clippy::doc_markdown, reason = "these are shown as help")]
 enum Work {
     /// Apply, plan and refresh of many files, compared with OpenTofu and a plain loop
     Files,
+    /// The same with one of OpenTofu's providers on both sides, and the console with aws
+    Resources,
     /// `scale` and `set` of one record among many
     OneRecord,
     /// A refresh of slow documents, and a reconcile of slow balancers
@@ -94,6 +96,7 @@ fn main() -> ExitCode {
     for piece in Work::value_variants().iter().filter(|it| work.is_empty() || work.contains(it)) {
         match piece {
             Work::Files => files::run(&mut report, peers),
+            Work::Resources => resources::run(&mut report, peers),
             Work::OneRecord => one_record::run(&mut report),
             Work::FanOut => fan_out::run(&mut report),
             Work::Processes => supervision::run(&mut report, peers),

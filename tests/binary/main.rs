@@ -53,6 +53,7 @@ mod pauses;
 mod placement;
 mod plans;
 mod programs;
+mod providers;
 mod proxy;
 mod real_clients;
 mod reboots;
