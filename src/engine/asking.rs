@@ -10,6 +10,7 @@ use super::{
     consult::{NoAnswer, Question},
     plan::{Plan, PlanError, plan_from},
     provider::Providers,
+    resolve,
 };
 use crate::{model::Address, secrets::Vault, store::State};
 
@@ -29,7 +30,10 @@ pub async fn answer_questions(
             let provider = providers.provider(question.address.kind());
             let record = state.records.get(&question.address).map(|it| &it.value);
             let limit = limits.timeout_for(provider, record, None);
-            let answer = Caller::new(provider, vault, limit, cancel).consult(&question).await;
+            let secrets =
+                resolve::secrets_around(state, record.iter().flat_map(|it| &it.dependencies));
+            let caller = Caller { secrets, ..Caller::new(provider, vault, limit, cancel) };
+            let answer = caller.consult(&question).await;
             (question.address.clone(), (question, answer))
         };
         answers.extend(

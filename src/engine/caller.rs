@@ -31,6 +31,8 @@ pub struct Caller<'a> {
     /// See [`Call::access`].
     pub access: Option<Fields>,
     pub saved: Option<SavedPlan>,
+    /// Secrets to mask, besides those of the call's own entries.
+    pub secrets: Vec<SecretRef>,
 }
 
 /// Returns the inputs with secret values substituted. Fails if a secret that the step needs is
@@ -53,7 +55,16 @@ impl<'a> Caller<'a> {
         limit: Duration,
         cancel: &'a CancellationToken,
     ) -> Self {
-        Self { provider, vault, limit, cancel, progress: None, access: None, saved: None }
+        Self {
+            provider,
+            vault,
+            limit,
+            cancel,
+            progress: None,
+            access: None,
+            saved: None,
+            secrets: Vec::new(),
+        }
     }
 
     /// Whether the kind encrypts its own results, which replace the earlier ones whole.
@@ -74,7 +85,9 @@ impl<'a> Caller<'a> {
             has_secrets: entries
                 .last()
                 .is_some_and(|new| !secret_ref::all_in(&new.inputs).is_empty()),
-            mask: self.vault.mask(all.flat_map(secret_ref::all_in).collect()),
+            mask: self
+                .vault
+                .mask(all.flat_map(secret_ref::all_in).chain(self.secrets.clone()).collect()),
             vault: self.vault,
             progress: self.progress,
             planned: None,

@@ -30,6 +30,12 @@ pub trait ResourcePlanner: Send + Sync {
     /// Returns the id of an existing resource to take over instead of creating one.
     fn import_id(&self, inputs: &Fields) -> Option<String>;
 
+    /// Returns the type of resource that these inputs describe.
+    fn type_name(&self, inputs: &Fields) -> String;
+
+    /// Returns the id in a resource's outputs. Two resources of a type can have the same.
+    fn id(&self, outputs: &Fields) -> Option<String>;
+
     /// Works out what would bring the resource to the question's inputs. Changes nothing.
     async fn plan(&self, question: &Question, call: &Call) -> Result<Answer, NoAnswer>;
 }

@@ -23,6 +23,8 @@ pub enum Cause {
     RolledBack,
     /// The task has a schedule, so its inputs are only stored for its next runs.
     Scheduled,
+    /// A dependency is replaced, which may remove the resource too. It is then created again.
+    Recheck,
 }
 
 #[derive(Debug, PartialEq)]

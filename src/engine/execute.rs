@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, VecDeque};
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 
-use super::{Context, plan::Plan, planned_step::Step, step::Runner, step_result::StepResult};
+use super::{
+    Context, decision::Cause, plan::Plan, planned_step::Step, step::Runner, step_result::StepResult,
+};
 use crate::{
     model::{Action, Address, StepState},
     store::State,
@@ -36,7 +38,13 @@ pub async fn execute(
 ) -> Vec<StepResult> {
     let steps = &plan.steps[..];
     context.progress.stage(steps.iter().filter(|step| step.is_shown()).count());
-    let mut schedule = Schedule { context, plan, steps, results: vec![None; steps.len()] };
+    let mut schedule = Schedule {
+        context,
+        plan,
+        steps,
+        results: vec![None; steps.len()],
+        not_created: BTreeMap::new(),
+    };
     for is_late in [false, true] {
         schedule.run(Half { steps, is_late }, planned, delegate).await;
     }
@@ -73,6 +81,8 @@ struct Schedule<'a> {
     plan: &'a Plan,
     steps: &'a [Step],
     results: Vec<Option<StepResult>>,
+    /// By [`Step::resource_type`], an address whose create or import did not succeed.
+    not_created: BTreeMap<&'a str, &'a Address>,
 }
 
 impl Schedule<'_> {
@@ -120,6 +130,16 @@ impl Schedule<'_> {
             };
             room += weight;
             self.report(&steps[at], &result);
+            if let Step {
+                action: Action::Create | Action::Import,
+                resource_type: Some(of),
+                address,
+                ..
+            } = &steps[at]
+                && !result.succeeded()
+            {
+                self.not_created.insert(of, address);
+            }
             self.results[at] = Some(result);
             for &dependent in &dependents[at] {
                 unmet[dependent] -= 1;
@@ -151,6 +171,15 @@ impl Schedule<'_> {
         }
         if let Some(why) = step.problem.clone().filter(|_| step.held) {
             return Some(StepResult::Failed(why));
+        }
+        if let Some(new) = step.resource_type.as_deref().and_then(|it| self.not_created.get(it))
+            && step.removes()
+            && step.cause != Cause::LetGo
+        {
+            return Some(StepResult::Skipped(format!(
+                "{new} was not created, and may be the same resource; `trueup delete {}` deletes it anyway",
+                step.address
+            )));
         }
         let failed =
             |&&at: &&usize| self.results[at].as_ref().is_some_and(|result| !result.succeeded());

@@ -126,7 +126,10 @@ impl<'a> Context<'a> {
     fn caller(&self, record: Option<&Record>, entry: &Entry, state: &State) -> Dispatcher<'a> {
         let provider = self.providers.provider(entry.address.kind());
         let limit = self.limits.timeout_for(provider, record, Some(entry));
+        let needs = record.map_or(&entry.dependencies, |it| &it.dependencies);
+        let has_planner = provider.editor().and_then(Editor::planner).is_some();
         let caller = Caller {
+            secrets: resolve::secrets_around(state, needs.iter().filter(|_| has_planner)),
             progress: Some(self.progress),
             access: resolve::access(provider, state, &entry.inputs),
             ..Caller::new(provider, self.vault, limit, self.cancel)

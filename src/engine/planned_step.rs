@@ -22,6 +22,10 @@ pub struct Step {
     /// For a replacement: the fields that cannot change in place, if the kind names them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub forced_by: Vec<String>,
+    /// The provider's type, if there is one. A removal is skipped after a failed create of the same
+    /// type, which may be the same resource under a new name.
+    #[serde(skip)]
+    pub resource_type: Option<String>,
     /// Whether this is a delete that a replacement waits for: a removal, or the first half of
     /// another replacement.
     #[serde(skip)]
@@ -71,6 +75,7 @@ impl Step {
             old_copy: false,
             delete_first,
             forced_by: Vec::new(),
+            resource_type: None,
             early: false,
             loses_data: false,
             found: false,

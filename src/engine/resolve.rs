@@ -12,7 +12,7 @@ use crate::{
     model::{
         Address, Entry, Fields, Hash, Observation, Planned, Record, fields,
         place::ON,
-        secret_ref::SecretRef,
+        secret_ref::{self, SecretRef},
         template::{self, Filled, Reference},
         text,
     },
@@ -27,7 +27,27 @@ pub const DIGEST: &str = "digest";
 pub const ACCESS_DIGEST: &str = "access_digest";
 
 /// The predicted outputs of each address that a plan is going to change.
-pub type Predictions = BTreeMap<Address, Planned>;
+#[derive(Default)]
+pub struct Predictions {
+    outputs: BTreeMap<Address, Planned>,
+    /// The addresses that will have no other outputs than those.
+    complete: BTreeSet<Address>,
+}
+
+impl Predictions {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn insert(&mut self, address: &Address, outputs: Planned) {
+        self.outputs.insert(address.clone(), outputs);
+    }
+
+    pub fn insert_complete(&mut self, address: &Address, outputs: Planned) {
+        self.insert(address, outputs);
+        self.complete.insert(address.clone());
+    }
+}
 
 pub struct Resolved {
     pub inputs: Fields,
@@ -65,6 +85,17 @@ pub fn access_address(provider: &dyn Provider, inputs: &Fields) -> Option<Addres
 /// Returns the applied inputs of that record.
 pub fn access(provider: &dyn Provider, state: &State, inputs: &Fields) -> Option<Fields> {
     Some(settled(state, &access_address(provider, inputs)?)?.inputs.clone())
+}
+
+/// Returns the generated secrets that the entries at these addresses have or were given. A
+/// provider may read one back, as from a file that a dependency has written.
+pub fn secrets_around<'a>(
+    state: &State,
+    addresses: impl IntoIterator<Item = &'a Address>,
+) -> Vec<SecretRef> {
+    let entries = addresses.into_iter().filter_map(|it| settled(state, it));
+    let all = entries.flat_map(|it| [&it.inputs, &it.outputs]).flat_map(secret_ref::all_in);
+    all.filter(|it| it.encrypted.is_some()).collect()
 }
 
 /// Whether the current record at `address` has been applied successfully, so that its dependents
@@ -127,7 +158,10 @@ pub fn predicted(
             Reference::Var(address) => {
                 record.vars.get(address.name()).map(|it| it.as_str().into()).ok_or_else(unapplied)
             }
-            Reference::Output { address, path } => match predictions.get(address) {
+            Reference::Output { address, path } => match predictions.outputs.get(address) {
+                Some(outputs) if predictions.complete.contains(address) && outputs.lacks(path) => {
+                    Err("will have no value, because it is null or missing".to_owned())
+                }
                 Some(outputs) => match outputs.at(path) {
                     Planned::Known(value) => Ok(provider.localise(&record.spec, value)),
                     unknown => return unknown,
@@ -156,7 +190,10 @@ fn output(state: &State, address: &Address, path: &[String]) -> Result<Value, St
     // Use the applied outputs, not the last read ones: a refresh must change nothing, even through
     // references.
     let outputs = &entry.outputs;
-    if path == [DIGEST] {
+    // A provider's resource can have an attribute of that name.
+    if path == [DIGEST]
+        && !(entry.inputs.contains_key(ACCESS_DIGEST) && outputs.contains_key(DIGEST))
+    {
         return Ok(digest(if entry.external { outputs } else { &entry.inputs }));
     }
     fields::get(outputs, path).cloned().ok_or_else(|| match text::listed(outputs.keys()) {

@@ -134,9 +134,12 @@ pub async fn connect(
 ) -> Result<Connection, NoAnswer> {
     let spec: Spec = fields::parse(inputs)?;
     let installed = pool.installed(&spec.origin()?).await?;
-    let config =
-        config::convert(&installed.catalog.config.block, (CONFIG, &spec.config), &|_, _| false)
-            .map_err(|problems| mistakes(address, None, problems))?;
+    let config = config::convert_for_provider(
+        &installed.catalog.config.block,
+        (CONFIG, &spec.config),
+        &|_, _| false,
+    )
+    .map_err(|problems| mistakes(address, None, problems))?;
     match pool.running(&installed, spec.env, config).await {
         Ok(running) => Ok(Connection { installed, running }),
         Err(StartError::Invalid(CallError::Refused(problems))) => {

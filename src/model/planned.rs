@@ -61,6 +61,19 @@ impl Planned {
         part.unwrap_or_else(Self::unknown)
     }
 
+    /// Whether there is nothing at `path`, if no key is missing only because it is unknown.
+    pub fn lacks(&self, path: &[String]) -> bool {
+        let Some((key, rest)) = path.split_first() else { return false };
+        match self {
+            Self::Map(table) => table.get(key).is_none_or(|it| it.lacks(rest)),
+            Self::List(items) => {
+                key.parse().ok().and_then(|at: usize| items.get(at)).is_none_or(|it| it.lacks(rest))
+            }
+            Self::Known(_) => !self.at(path).is_known(),
+            Self::Unknown(_) => false,
+        }
+    }
+
     /// Returns the dotted names of the unknown parts.
     pub fn unknown_parts(&self, name: &str) -> Vec<String> {
         match self {

@@ -40,6 +40,9 @@ fn remarks(step: &Step, is_copied_to_hosts: bool) -> Vec<String> {
         (Cause::LetGo, _) => "stops managing it; the resource is external".to_owned(),
         (Cause::Drift, _) if step.action == Action::Create => "the resource is missing".to_owned(),
         (Cause::Drift, _) => "drift".to_owned(),
+        (Cause::Recheck, _) => {
+            "created again if it goes with a dependency that is replaced".to_owned()
+        }
         (Cause::Retry, _) => "retry after a failure".to_owned(),
         (Cause::InFlight, _) => "a step is running or was interrupted".to_owned(),
         (Cause::Undecided, _) => "a step was interrupted; run `trueup state resolve`".to_owned(),

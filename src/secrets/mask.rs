@@ -239,18 +239,15 @@ impl Mask<'_> {
     }
 
     /// Returns whether all of a secret is in `text`, in any encoding. One line is not enough,
-    /// because a public key can share a line with its private key. With `only_certain`, a value that
-    /// may be there by coincidence does not count.
-    pub(super) fn contains_whole_secret(&self, text: &str, only_certain: bool) -> bool {
+    /// because a public key can share a line with its private key.
+    pub(super) fn contains_whole_secret(&self, text: &str) -> bool {
         let (haystack, learned) = (Haystack::new(text), self.learned.lock().clone());
         let own = self
             .vault
             .traces()
             .iter()
             .filter(|it| !it.is_mistakable() || self.given.contains(&it.name));
-        let mut all = own
-            .chain(learned.iter().map(|it| &**it))
-            .filter(|it| !(only_certain && it.is_mistakable()));
+        let mut all = own.chain(learned.iter().map(|it| &**it));
         all.any(|it| {
             let least = it.value.split_whitespace().map(str::len).sum::<usize>() * 3 / 4;
             it.places(text, &haystack, it.is_mistakable()).iter().any(|place| place.len() >= least)

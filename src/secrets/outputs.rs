@@ -85,9 +85,9 @@ impl Mask<'_> {
             secret_ref::split(&text).len() > 1
                 || likely::is_private_key(&text)
                 || !likely::credentials_in(&text).is_empty()
-                || self.contains_whole_secret(&text, name == ID)
+                || self.contains_whole_secret(&text)
         };
-        if text.is_empty() || !(is_sensitive || (value.is_string() && holds_secret())) {
+        if text.is_empty() || !(is_sensitive || holds_secret()) {
             return Ok(value);
         }
         let reference = keys.reference(&secret_name("output", name), &text);

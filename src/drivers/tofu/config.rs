@@ -20,16 +20,36 @@ pub fn convert(
     (field, given): (&str, &Json),
     is_unknown: &dyn Fn(&[String], &str) -> bool,
 ) -> Result<Value, Vec<Problem>> {
-    let mut converter =
-        Converter { path: vec![field.to_owned()], problems: Vec::new(), is_unknown };
-    let value = converter.block(block, given.as_object().unwrap_or(&Map::new()));
-    if converter.problems.is_empty() { Ok(value) } else { Err(converter.problems) }
+    Converter {
+        path: vec![field.to_owned()],
+        problems: Vec::new(),
+        is_unknown,
+        checks_required: true,
+    }
+    .run(block, given)
+}
+
+/// Like [`convert`], for a provider's own configuration. What that requires can depend on its
+/// environment variables, so only the provider checks that.
+pub fn convert_for_provider(
+    block: &Block,
+    (field, given): (&str, &Json),
+    is_unknown: &dyn Fn(&[String], &str) -> bool,
+) -> Result<Value, Vec<Problem>> {
+    Converter {
+        path: vec![field.to_owned()],
+        problems: Vec::new(),
+        is_unknown,
+        checks_required: false,
+    }
+    .run(block, given)
 }
 
 struct Converter<'a> {
     path: Path,
     problems: Vec<Problem>,
     is_unknown: &'a dyn Fn(&[String], &str) -> bool,
+    checks_required: bool,
 }
 
 type Converted = Result<Value, String>;
@@ -69,6 +89,11 @@ fn type_of(value: &Json, is_unknown: &dyn Fn(&[String], &str) -> bool, path: &mu
 }
 
 impl Converter<'_> {
+    fn run(mut self, block: &Block, given: &Json) -> Result<Value, Vec<Problem>> {
+        let value = self.block(block, given.as_object().unwrap_or(&Map::new()));
+        if self.problems.is_empty() { Ok(value) } else { Err(self.problems) }
+    }
+
     fn under(&mut self, key: &str, convert: impl FnOnce(&mut Self) -> Converted) -> Value {
         self.path.push(key.to_owned());
         let value = convert(self).unwrap_or_else(|message| {
@@ -94,7 +119,10 @@ impl Converter<'_> {
         let each = block.attributes.iter().map(|(name, attribute)| {
             let value = match given.get(name).filter(|it| !it.is_null()) {
                 Some(given) => self.under(name, |own| own.attribute(attribute, given)),
-                None if attribute.required && !meant.contains(&name.as_str()) => {
+                None if attribute.required
+                    && (self.checks_required || attribute.nested.is_some())
+                    && !meant.contains(&name.as_str()) =>
+                {
                     self.under(name, |_| Err("is required".to_owned()))
                 }
                 None => attribute.unset(),

@@ -1,6 +1,8 @@
 //! Fits the answers of kinds that plan their own changes into a plan. See [`consult`].
 
-use super::Planner;
+use std::collections::BTreeMap;
+
+use super::{PlanError, Planner};
 use crate::{
     engine::{
         consult::{self, Answer, Question, ResourcePlanner},
@@ -67,6 +69,54 @@ impl<'a> Planner<'a> {
         None
     }
 
+    /// Refuses to import what another entry has. Deleting either would delete the other's too.
+    pub(super) fn refuse_imports_of_managed(&self) -> Result<(), PlanError> {
+        let mut imports = BTreeMap::new();
+        for Step { address, .. } in self.steps.iter().filter(|step| step.action == Action::Import) {
+            let (Some(planner), Some(record)) =
+                (self.planner_of(address), self.state.records.get(address))
+            else {
+                continue;
+            };
+            let answer =
+                self.answers.get(address).and_then(|(_, it)| it.as_ref().ok()?.current.as_ref());
+            let ids = [
+                planner.import_id(&record.spec),
+                answer.and_then(|(outputs, _)| planner.id(outputs)),
+            ];
+            for id in ids.into_iter().flatten() {
+                let key = (planner.type_name(&record.spec), id);
+                imports
+                    .entry(key)
+                    .or_insert_with(Vec::new)
+                    .push((address, planner.access(&record.spec)));
+            }
+        }
+        for old in self.state.entries.values().filter(|it| !imports.is_empty() && !it.external) {
+            let Some(planner) = self.planner_of(&old.address) else { continue };
+            let same = planner
+                .id(&old.outputs)
+                .and_then(|id| imports.get(&(planner.type_name(&old.inputs), id)));
+            // The provider may be getting a new name too.
+            let is_removed = !self.state.records.contains_key(&old.address);
+            if let Some(&(new, _)) = same
+                .into_iter()
+                .flatten()
+                .find(|(_, access)| is_removed || *access == planner.access(&old.inputs))
+            {
+                return Err(PlanError::AlreadyManaged {
+                    new: new.clone(),
+                    old: old.address.clone(),
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn planner_of(&self, address: &Address) -> Option<&'a dyn ResourcePlanner> {
+        self.providers.provider(address.kind()).editor()?.planner()
+    }
+
     /// Returns the inputs that the record at `address` will have, if they are known.
     fn wanted_access(&self, address: &Address) -> Option<Fields> {
         let record = self.state.records.get(address).filter(|_| self.awaits.contains_key(address));
@@ -86,11 +136,11 @@ impl<'a> Planner<'a> {
         // Until a key is stored, whatever is encrypted differs from plan to plan.
         let is_stable =
             |value: &Planned| self.state.has_key() || secret_ref::within(&value.shown()).is_empty();
-        outputs.retain(|_, value| is_stable(value));
+        outputs.values_mut().filter(|it| !is_stable(it)).for_each(|it| *it = Planned::unknown());
         let is_known = resolved.partial.is_none() && is_stable(&digested.clone().into());
-        outputs.extend(
-            is_known.then(|| (DIGEST.to_owned(), Planned::Known(resolve::digest(&digested)))),
-        );
+        let digest =
+            if is_known { Planned::Known(resolve::digest(&digested)) } else { Planned::unknown() };
+        outputs.entry(DIGEST.to_owned()).or_insert(digest);
         Planned::Map(outputs)
     }
 }

@@ -8,7 +8,6 @@ use crate::{
         consult::Change,
         decision::{Cause, Decision},
         planned_step::Step,
-        provider::Editor,
     },
     model::Action,
 };
@@ -60,6 +59,40 @@ impl Planner<'_> {
                 self.steps[waiting].after.extend(early);
             }
         }
+        self.wait_for_prerequisites();
+    }
+
+    /// Makes an early delete wait for all that has to come before the replacements that need it,
+    /// such as a backup or new credentials, unless that in turn waits for an early delete.
+    fn wait_for_prerequisites(&mut self) {
+        // The steps that wait for an early delete, each with its prerequisites that do not.
+        let mut waiting = BTreeMap::<usize, BTreeSet<usize>>::new();
+        for (at, step) in
+            self.steps.iter().enumerate().filter(|(_, it)| !it.early && it.action != Action::Delete)
+        {
+            let (early, other): (Vec<usize>, Vec<_>) =
+                step.after.iter().partition(|&&it| self.steps[it].early);
+            if !early.is_empty() || other.iter().any(|it| waiting.contains_key(it)) {
+                let needs = other
+                    .into_iter()
+                    .flat_map(|it| waiting.get(&it).cloned().unwrap_or([it].into()));
+                waiting.insert(at, needs.collect());
+            }
+        }
+        for (at, needs) in waiting {
+            let (mut due, mut seen) = (vec![at], BTreeSet::new());
+            while let Some(next) = due.pop() {
+                due.extend(
+                    self.steps[next]
+                        .after
+                        .iter()
+                        .filter(|&&it| self.steps[it].early && seen.insert(it)),
+                );
+            }
+            for early in seen {
+                self.steps[early].after.extend(&needs);
+            }
+        }
     }
 
     /// Adds a step for the delete that begins the replacement at `own`, and returns its position.
@@ -68,15 +101,7 @@ impl Planner<'_> {
             delete_first: true,
             ..Decision::new(Action::Replace, Cause::Edit, Vec::new())
         };
-        let mut early =
-            Step { early: true, ..Step::new(&self.steps[own].address, decision, false) };
-        // New credentials are needed for the delete too.
-        let is_access = |&at: &usize| {
-            let step = &self.steps[at];
-            let editor = self.providers.provider(step.address.kind()).editor();
-            step.after.is_empty() && editor.is_some_and(Editor::gives_access)
-        };
-        early.after = self.steps[own].after.iter().copied().filter(is_access).collect();
+        let early = Step { early: true, ..Step::new(&self.steps[own].address, decision, false) };
         let at = self.steps.len();
         self.steps.push(early);
         self.steps[own].after.insert(at);

@@ -44,6 +44,16 @@ pub enum PlanError {
     #[error("{0} is protected, and this would replace it; set `protect = false` first")]
     Protected(Address),
 
+    #[error(
+        "it is unclear which resource {0} takes over, if any, because several records with the same inputs are renamed, added or removed; apply one of those changes at a time"
+    )]
+    UnclearRename(Address),
+
+    #[error(
+        "{new} would import the resource of {old}; to rename a record, change nothing else in that apply, or run `trueup state forget {old}` first"
+    )]
+    AlreadyManaged { new: Address, old: Address },
+
     #[error("{0}.{1}")]
     RecordTooLarge(Address, String),
 
@@ -94,6 +104,7 @@ pub(super) fn plan_from(
     for address in order {
         planner.converge(&state.records[address])?;
     }
+    planner.refuse_imports_of_managed()?;
     planner.clean_up(scope);
     planner.delete_dependents_early();
     let Planner { steps, questions, answers, .. } = planner;
@@ -162,19 +173,12 @@ impl<'a> Planner<'a> {
         self.count_size(record, &resolved)?;
         let after = record.dependencies.iter().filter_map(|need| self.awaits.get(need));
         let after: BTreeSet<usize> = after.flatten().copied().collect();
+        let is_cut = after.iter().any(|&at| self.cuts(&self.steps[at]));
         let decision = match provider.editor() {
-            Some(editor) => decide::edited(editor, record, &resolved.inputs, state).or_else(|| {
-                // An edge is removed whenever its target has no entry, even briefly, so it may need
-                // restoring.
-                let cuts = |&at: &usize| match &self.steps[at] {
-                    Step { action: Action::Create, address, .. } => state.entry(address).is_some(),
-                    Step { action, .. } => matches!(action, Action::Replace | Action::Resume),
-                };
-                after
-                    .iter()
-                    .any(cuts)
-                    .then(|| Decision::new(Action::Record, Cause::Edit, Vec::new()))
-            }),
+            // An edge is removed whenever its target has no entry, even briefly, so it may need
+            // restoring.
+            Some(editor) => decide::edited(editor, record, &resolved.inputs, state)
+                .or_else(|| is_cut.then(|| Decision::new(Action::Record, Cause::Edit, Vec::new()))),
             None => decide::delegated(record, &resolved, state, self.policy),
         };
         // Inputs with an unknown value always differ from the applied ones, so they always get a
@@ -195,7 +199,7 @@ impl<'a> Planner<'a> {
         let mut answered = None;
         if let Some(editor) = provider.editor() {
             if step.action == Action::Create && !self.outgoing.is_empty() {
-                self.find_former(editor, record, &mut step, &resolved.inputs);
+                self.find_former(editor, record, &mut step, &resolved.inputs)?;
             }
             answered =
                 editor.planner().and_then(|it| self.consult(it, (record, &resolved), &mut step));
@@ -221,9 +225,22 @@ impl<'a> Planner<'a> {
             }
             self.leaving.extend(leaves_own.then_some(address));
         }
-        if let Some(outputs) = answered.or_else(|| self.predict(record, &step, &resolved)) {
-            self.predictions.insert(address.clone(), outputs);
+        if let Some(outputs) = answered {
+            self.predictions.insert_complete(address, outputs);
+        } else if let Some(outputs) = self.predict(record, &step, &resolved) {
+            self.predictions.insert(address, outputs);
         }
+        let planner = provider.editor().and_then(Editor::planner).filter(|_| !record.is_external());
+        // An earlier operation may have deleted the dependency, and got no further.
+        let was_cut = || {
+            state.entry(address).is_some_and(|it| {
+                record.is_applied_in(it) && it.dependencies != record.dependencies
+            })
+        };
+        if planner.is_some() && step.action == Action::Record && (is_cut || was_cut()) {
+            (step.action, step.cause, step.certain) = (Action::Read, Cause::Recheck, false);
+        }
+        step.resource_type = planner.map(|it| it.type_name(&resolved.inputs));
         if let Some(editor) = provider.editor().filter(|_| step.rename.is_none()) {
             step.action = once::named(editor, step.action);
         }
@@ -239,6 +256,16 @@ impl<'a> Planner<'a> {
         self.awaits.insert(address, BTreeSet::from([self.steps.len()]));
         self.steps.push(step);
         Ok(())
+    }
+
+    /// Whether the step may leave its address without a resource for a while.
+    fn cuts(&self, step: &Step) -> bool {
+        match step.action {
+            Action::Create => self.state.entry(&step.address).is_some(),
+            action => {
+                matches!(action, Action::Replace | Action::Resume) || step.cause == Cause::Recheck
+            }
+        }
     }
 
     fn count_size(&mut self, record: &Record, resolved: &Resolved) -> Result<(), PlanError> {
@@ -313,17 +340,34 @@ impl<'a> Planner<'a> {
         record: &Record,
         step: &mut Step,
         inputs: &Fields,
-    ) {
+    ) -> Result<(), PlanError> {
         let alike =
             self.outgoing.get_mut(&(step.address.kind().to_owned(), identity_key(editor, inputs)));
-        let former = alike.and_then(Vec::pop).and_then(|at| self.state.entry(at));
+        let Some(alike) = alike else { return Ok(()) };
+        // Equal inputs do not make two of a provider's resources the same, as with two passwords.
+        if let Some(planner) = editor.planner() {
+            let is_other = |at: &&Address| {
+                let (id, old) = (planner.import_id(inputs), self.state.entry(at));
+                id.is_some()
+                    && old.is_none_or(|old| {
+                        planner.import_id(&old.inputs) != id && planner.id(&old.outputs) != id
+                    })
+            };
+            if !alike.is_empty() && alike.iter().all(is_other) {
+                return Ok(());
+            } else if alike.len() != 1 {
+                return Err(PlanError::UnclearRename(step.address.clone()));
+            }
+        }
+        let former = alike.pop().and_then(|at| self.state.entry(at));
         let Some(former) = former.filter(|it| !decide::moves(editor, self.state, it, record))
         else {
-            return;
+            return Ok(());
         };
         step.rename = Some(former.address.clone());
         step.repairs = decide::repairs(self.state, former);
         step.certain &= former.step.is_none();
+        Ok(())
     }
 
     /// Plans the deletion of addresses without a record, and of old copies, each after its
@@ -347,6 +391,8 @@ impl<'a> Planner<'a> {
             };
             let decision = Decision::new(Action::Delete, cause, Vec::new());
             let mut step = Step::new(address, decision, editor.is_none());
+            let planned = editor.and_then(Editor::planner).zip(state.entry(address));
+            step.resource_type = planned.map(|(planner, entry)| planner.type_name(&entry.inputs));
             let mut to_delete = state.copies(address).rev().skip(usize::from(
                 state.records.contains_key(address) && state.copies(address).count() > 1,
             ));

@@ -11,7 +11,7 @@ use crate::{
         step_context::Attempt,
         step_result::StepResult,
     },
-    model::{Action, Entry, Fields, Observation, Record, StoredObservation},
+    model::{Action, Entry, Fields, Generation, Observation, Record, StoredObservation},
     os::clock,
     store::{State, Txn, keys},
 };
@@ -46,7 +46,10 @@ impl Runner<'_> {
         let is_alone = record.dependencies.len() == 1 && question.start == Start::Nothing;
         let answer = match self.answers.get(address) {
             Some((asked, Ok(answer)))
-                if *asked == question && (is_alone || answer.change == Change::None) =>
+                if *asked == question
+                    && (is_alone
+                        || (answer.change == Change::None
+                            && self.step.cause != Cause::Recheck)) =>
             {
                 answer.clone()
             }
@@ -89,8 +92,12 @@ impl Runner<'_> {
         let mut txn = self.guarded();
         Journal::guard(&mut txn, state, self.address());
         edges::remove(self.site.store(), &mut txn, state, &[old]).await?;
+        self.note_missing(txn, old.generation).await
+    }
+
+    pub(super) async fn note_missing(&self, mut txn: Txn, generation: Generation) -> Attempt<()> {
         let seen = StoredObservation {
-            generation: old.generation,
+            generation,
             at: clock::now(),
             observation: Observation::Absent,
             earlier: None,

@@ -6,12 +6,13 @@ pub mod take_over;
 
 use std::collections::BTreeSet;
 
+use self::take_over::TakeOver;
 use super::{
     Context,
     call::Before,
     consult::{Answer, Answers},
     decide,
-    decision::Decision,
+    decision::{Cause, Decision},
     dispatch::PreCreateReads,
     edges, identity,
     journal::Journal,
@@ -114,7 +115,12 @@ impl<'a> Runner<'a> {
         }
         let inputs =
             resolve::inputs(self.site.provider(), record, state).map_err(StepResult::Failed)?;
-        let decision = decide::edited(self.site.editor, record, &inputs, state);
+        let mut decision = decide::edited(self.site.editor, record, &inputs, state);
+        if self.step.cause == Cause::Recheck
+            && decision.as_ref().is_none_or(|it| it.action == Action::Record)
+        {
+            decision = Some(Decision::new(Action::Update, Cause::Retry, Vec::new()));
+        }
         Ok(decision.map(|decision| (decision, inputs)))
     }
 
@@ -131,6 +137,8 @@ impl<'a> Runner<'a> {
             || (self.named(decision.action), action) == (Action::Run, Action::Run)
             || decision.action == Action::Record
             || (decision.action, action) == (Action::Create, Action::Replace)
+            // The replacement of a dependency may have removed it.
+            || ((decision.action, action) == (Action::Create, Action::Update) && self.site.editor.planner().is_some())
     }
 
     async fn converge(&self, record: &Record) -> Attempt<StepResult> {
@@ -194,10 +202,13 @@ impl<'a> Runner<'a> {
                     let is_own = owner.as_ref() == Some(self.address());
                     let other = match new.owns {
                         Some(_) => owner.filter(|_| !is_own),
-                        None => rename.take(),
+                        None => rename.clone(),
                     };
                     if let Some(other) = other {
-                        if take_over::take_over(&self.site, txn, &state, &new, &other).await? {
+                        let taken =
+                            take_over::take_over(&self.site, txn, &state, &new, &other).await?;
+                        rename.take_if(|_| taken != TakeOver::Conflict);
+                        if taken == TakeOver::Moved {
                             begun = Some(StepResult::TookOver(other));
                         }
                         continue;

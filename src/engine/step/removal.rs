@@ -73,7 +73,15 @@ impl Runner<'_> {
         revealed_inputs(self.site.provider(), self.site.context.vault, &new.inputs, false)
             .map_err(StepResult::Failed)?;
         old.found.clear();
-        self.delete(self.guarded(), state, old, false).await
+        let generation = old.generation;
+        let is_deleted = self.delete(self.guarded(), state, old, false).await?;
+        // If the create then fails, the next apply must not import the old id.
+        if is_deleted
+            && self.site.editor.planner().is_some_and(|it| it.import_id(&record.spec).is_some())
+        {
+            self.note_missing(self.guarded(), generation).await?;
+        }
+        Ok(is_deleted)
     }
 
     /// Deletes every copy that the record does not want.

@@ -12,15 +12,25 @@ use crate::{
     store::{self, State, Stored, Txn, keys},
 };
 
+/// Unless the entry was moved, the caller must check again.
+#[derive(PartialEq, Eq)]
+pub enum TakeOver {
+    Moved,
+    /// The other address does not have the resource.
+    Missing,
+    /// The store changed concurrently.
+    Conflict,
+}
+
 /// Moves the entry at `other` that owns the resource of `new` to the address of `new`, as its
-/// newest copy. Returns whether it was moved; if not, the caller must check again.
+/// newest copy.
 pub async fn take_over(
     site: &StepContext<'_>,
     mut txn: Txn,
     state: &State,
     new: &Entry,
     other: &Address,
-) -> Attempt<bool> {
+) -> Attempt<TakeOver> {
     let record = store::read::<Record>(site.store(), &keys::record(other)).await?;
     let their_site = StepContext { address: other, record: record.as_deref(), ..*site };
     let theirs = their_site.load_when_idle(|_| Ok(())).await.map_err(|result| match result {
@@ -45,7 +55,10 @@ pub async fn take_over(
             txn.remove(key);
             site.commit(txn).await?;
         }
-        return Ok(false);
+        if site.editor.planner().is_some() && theirs.entry(other).is_some() {
+            return Err(StepResult::Skipped(format!("{other} has changed since the plan")));
+        }
+        return Ok(TakeOver::Missing);
     };
     if let Some(record) = &record
         && still_wants(&their_site, record, &theirs, copy).await
@@ -74,7 +87,7 @@ pub async fn take_over(
         txn.remove(keys::stored_observation(other))
             .put(keys::stored_observation(&new.address), &seen);
     }
-    Ok(site.commit(txn).await?.is_some())
+    Ok(site.commit(txn).await?.map_or(TakeOver::Conflict, |_| TakeOver::Moved))
 }
 
 /// Whether `record` still wants the resource of `copy`. Assumes so if the answer depends on an

@@ -43,6 +43,11 @@ const ID: &str = "id";
 
 pub struct Resource(pub Arc<Pool>);
 
+/// A type that has no id of its own often says `none`.
+fn id(outputs: &Fields) -> Option<&str> {
+    outputs[ID].as_str().filter(|&it| it != "none")
+}
+
 impl Kind for Resource {
     fn name(&self) -> &str {
         KIND
@@ -76,8 +81,10 @@ impl Kind for Resource {
     fn status(&self, state: &State, address: &Address) -> Option<KindStatus> {
         let kind = state.records.get(address)?.spec[TYPE].as_str()?;
         let outputs = state.entry(address).map(|it| &it.value.outputs);
-        let names = ["name", "filename", ID].into_iter().filter_map(|it| outputs?[it].as_str());
-        let name = names.into_iter().find(|it| secret_ref::split(it).len() == 1 && *it != "none");
+        let names = outputs
+            .into_iter()
+            .flat_map(|it| [it["name"].as_str(), it["filename"].as_str(), id(it)]);
+        let name = names.flatten().find(|it| secret_ref::split(it).len() == 1);
         let summary = format!("{kind} {}", name.unwrap_or_default()).trim_end().to_owned();
         Some(KindStatus { summary: Some((summary, None)), ..KindStatus::default() })
     }
@@ -161,6 +168,14 @@ impl ResourcePlanner for Resource {
 
     fn import_id(&self, inputs: &Fields) -> Option<String> {
         inputs.get(IMPORT).and_then(Value::as_str).map(str::to_owned)
+    }
+
+    fn type_name(&self, inputs: &Fields) -> String {
+        spec::type_of(inputs).to_owned()
+    }
+
+    fn id(&self, outputs: &Fields) -> Option<String> {
+        id(outputs).map(str::to_owned)
     }
 
     async fn plan(&self, question: &Question, call: &Call) -> Result<Answer, NoAnswer> {

@@ -176,8 +176,9 @@ fn with_schema<T>(
 
 fn check(address: &Address, spec: &Fields, installed: &Installed) -> Vec<Problem> {
     let checked = with_schema(address, spec, installed, |field, block| {
+        let convert = if field == CONFIG { config::convert_for_provider } else { config::convert };
         let converted =
-            config::convert(block, (field, &spec[field]), &|_, text| template::is_template(text));
+            convert(block, (field, &spec[field]), &|_, text| template::is_template(text));
         let settable = || {
             block
                 .attributes

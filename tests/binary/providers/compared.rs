@@ -406,7 +406,8 @@ fn alone_aws_buckets_and_parameters() {
         ssm("PutParameter", json!({ "Name": "/shop/old", "Value": "old-Word", "Type": "String" }));
         let inputs = json!({ "name": "/shop/old", "type": "String", "value": "old-Word" });
         let import = json!({ "/old": { "type": "aws_ssm_parameter", "import": "/shop/old", "inputs": inputs } });
-        run.stage("gone and import", &import, "create flag, import old");
+        // moto drops the tags that a bucket is created with, so the bucket has drifted too.
+        run.stage("gone and import", &import, "update files, create flag, import old");
         reserved
     });
 }

@@ -7,6 +7,8 @@ mod fetching;
 mod lifecycle;
 mod mistakes;
 mod moving_in;
+mod renames;
+mod replacements;
 mod sensitive;
 
 use serde_json::json;

@@ -171,6 +171,8 @@ fn alone_a_state_of_aws_moves_in_without_its_configuration() {
         &json!({ "provider": { "aws": config }, "resource": resources }).to_string(),
     );
     applied_by_tofu(&project);
+    // moto drops the tags that a bucket is created with.
+    tofu(&project, "apply -auto-approve");
     fs::remove_dir_all(project.root.join(".terraform")).unwrap();
     project
         .run("init --from terraform.tfstate")

@@ -1,5 +1,6 @@
 //! Sensitive attributes and private state never reach the store, an export or the screen.
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::json;
 
 use super::{LOCAL, RANDOM, assert_settled, local_file, with_postgres};
@@ -89,4 +90,29 @@ fn an_export_restores_the_resources_only_with_the_key() {
     other.run("refresh").exits(0);
     assert_settled(&other);
     assert_eq!(outputs(&other, "word"), outputs(&project, "word"));
+}
+
+#[test]
+#[ignore = "needs OpenTofu's providers"]
+fn a_secret_stays_hidden_as_a_number_and_when_it_is_read_back() {
+    let records = [
+        resource(
+            "pin",
+            "random_integer",
+            &json!({ "min": "${{ secret.PIN }}", "max": "${{ secret.PIN }}" }),
+        ),
+        resource("word", "random_password", &json!({ "length": 21, "special": false })),
+        local_file("kept", "${{ resource.word.result }}"),
+        resource("echo", "local_file", &json!({ "filename": "${{ resource.kept.filename }}" })),
+    ];
+    let project =
+        providers::project(&format!("{LOCAL}{RANDOM}{}external = true", records.concat()));
+    project.write(".env", "PIN=471108159");
+    let plan = project.run("plan").exits(0).out;
+    project.run("apply --yes").exits(0);
+    assert_settled(&project);
+    let (word, all) = (project.read("kept").unwrap(), plan + &project.run("state export").out);
+    for secret in ["471108159", &word, &STANDARD.encode(&word)] {
+        assert!(!all.contains(secret), "{secret}");
+    }
 }

@@ -36,7 +36,10 @@ use crate::{
         resource::spec::{CREATE_FIRST, IGNORE_CHANGES, INPUTS, PROVIDER, TYPE},
     },
     manifest::table,
-    model::{Address, Fields, fields, text::printable},
+    model::{
+        Address, Fields, fields,
+        text::{listed, printable},
+    },
     secrets::dotenv::Variables,
 };
 
@@ -112,10 +115,11 @@ impl Writer {
                 format!("`config.{field}` is not a constant, so it is left out; {advice}"),
             );
         }
-        for (name, attribute) in block.attributes.iter().filter(|(_, it)| it.required) {
+        for (name, _) in
+            block.attributes.iter().filter(|(_, it)| it.required && it.nested.is_some())
+        {
             if config.get(name).is_none() {
-                config[name] = if attribute.nested.is_some() { json!({}) } else { "".into() };
-                self.note(address, format!("`config.{name}` is required, and is left empty"));
+                config[name] = json!({});
             }
         }
         self.links.hide_secrets(
@@ -129,6 +133,13 @@ impl Writer {
 
     pub fn resources(&mut self, all: &BTreeMap<Address, Resource>, sources: &Sources) {
         self.links.index(all);
+        let managed = all.values().map(|it| &it.instance).filter(|it| !it.is_data_source);
+        let unread: BTreeSet<_> =
+            managed.map(|it| &it.block).filter(|it| sources.resource(it).is_none()).collect();
+        if !unread.is_empty() {
+            let lost = "no .tf file has the block, so any `prevent_destroy` or `ignore_changes` is lost; set `protect` and `ignore_changes` yourself";
+            self.note(&listed(unread), lost);
+        }
         for (address, resource) in all {
             let Resource { instance, provider, schema, .. } = resource;
             let (inputs, depends_on) = self.links.link(address, resource);

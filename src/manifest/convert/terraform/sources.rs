@@ -1,4 +1,4 @@
-//! Reads the root module's `.tf` files, its variables and its lock file. Only what is constant is
+//! Reads the `.tf` files, the root module's variables and the lock file. Only what is constant is
 //! evaluated.
 
 use std::{
@@ -64,6 +64,20 @@ fn files(folder: &Path, ending: &str) -> BTreeSet<PathBuf> {
     all.filter(|it| it.to_string_lossy().ends_with(ending) && it.is_file()).collect()
 }
 
+/// Returns the modules that `init` has installed: what their addresses begin with, and their folders.
+fn modules(folder: &Path) -> Vec<(String, PathBuf)> {
+    let text = text_file::read(&folder.join(".terraform/modules/modules.json"), MAX_FILE_BYTES);
+    let listed: Json = text.ok().and_then(|it| serde_json::from_str(&it).ok()).unwrap_or_default();
+    let one = |module: &Json| {
+        let key = module["Key"].as_str().filter(|it| !it.is_empty())?;
+        Some((
+            format!("module.{}.", key.replace('.', ".module.")),
+            folder.join(module["Dir"].as_str()?),
+        ))
+    };
+    listed["Modules"].as_array().into_iter().flatten().filter_map(one).collect()
+}
+
 impl Written {
     fn add(&mut self, body: &Body) {
         self.0.extend(body.attributes().map(|it| (it.key().to_owned(), None)));
@@ -123,6 +137,18 @@ impl Sources {
         let own = [files(folder, ".tf"), files(folder, ".tofu"), files(folder, LOCK_FILE)];
         let blocks: Vec<_> =
             own.iter().flatten().filter_map(&mut parse).flat_map(Body::into_blocks).collect();
+        let modules: Vec<_> = (modules(folder).into_iter())
+            .map(|(prefix, own)| {
+                (
+                    prefix,
+                    files(&own, ".tf")
+                        .iter()
+                        .filter_map(&mut parse)
+                        .flat_map(Body::into_blocks)
+                        .collect::<Vec<_>>(),
+                )
+            })
+            .collect();
         let given = [files(folder, "/terraform.tfvars"), files(folder, ".auto.tfvars")];
         let given: Vec<_> = given.iter().flatten().filter_map(parse).collect();
         let (resources, sensitive) = Default::default();
@@ -134,13 +160,16 @@ impl Sources {
             sensitive,
         };
         sources.evaluate_variables(&given);
-        for block in &sources.blocks {
-            let address = match block.identifier() {
-                "resource" => labels(block),
-                "data" => format!("data.{}", labels(block)),
-                _ => continue,
-            };
-            sources.resources.entry(address).or_default().add(&block.body);
+        let inner = modules.iter().map(|(prefix, blocks)| (prefix.as_str(), blocks));
+        for (prefix, blocks) in inner.chain([("", &sources.blocks)]) {
+            for block in blocks {
+                let address = match block.identifier() {
+                    "resource" => format!("{prefix}{}", labels(block)),
+                    "data" => format!("{prefix}data.{}", labels(block)),
+                    _ => continue,
+                };
+                sources.resources.entry(address).or_default().add(&block.body);
+            }
         }
         sources
     }
