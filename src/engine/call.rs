@@ -1,6 +1,6 @@
 //! The context that a provider gets with each call.
 
-use std::time::Duration;
+use std::{any::Any, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -8,11 +8,14 @@ use serde_json::Value;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{consult::SavedPlan, progress::Progress};
+use super::progress::Progress;
 use crate::{
     model::{Address, Difference, Entry, Fields, fields, quoting::Syntax, secret_ref, text},
     secrets::{Mask, Vault},
 };
+
+/// What the kind needs to carry out its own plan. It may hold secrets, and is never stored.
+pub type SavedPlan = Arc<dyn Any + Send + Sync>;
 
 /// The maximum length of a message, in characters. Text is masked before it is truncated, because
 /// half a secret would not be recognised.

@@ -2,8 +2,8 @@
 //! arguments, and masks them in the result.
 
 use super::{
-    call::{Before, Call},
-    consult::{Answer, Mistake, NoAnswer, Question, SavedPlan, Start},
+    call::{Before, Call, SavedPlan},
+    consult::{Answer, Mistake, NoAnswer, Question, Start},
     no_answer,
     progress::Progress,
     provider::{Applied, Editor, Fault, Provider},

@@ -4,20 +4,19 @@
 //! [`Question`]. [`super::answer_questions`] asks, and plans again until none is left. A step asks once
 //! more before it acts, unless nothing that the answer depends on can have changed.
 
-use std::{
-    any::Any,
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
 
 use super::{
-    call::Call,
+    call::{Call, SavedPlan},
     decision::{Cause, Decision},
-    resolve::ACCESS_DIGEST,
 };
 use crate::model::{Action, Address, Difference, Entry, Fields, Planned, Record};
+
+/// The input that has the digest of the record through which a resource is reached. When that
+/// changes, the resource is planned again.
+pub const ACCESS_DIGEST: &str = "access_digest";
 
 /// A kind that has one encrypts its own outputs and private state, and each result replaces both
 /// whole.
@@ -35,6 +34,9 @@ pub trait ResourcePlanner: Send + Sync {
 
     /// Returns the id in a resource's outputs. Two resources of a type can have the same.
     fn id(&self, outputs: &Fields) -> Option<String>;
+
+    /// Returns the name that these inputs give the resource, if they give it one.
+    fn given_name(&self, inputs: &Fields) -> Option<String>;
 
     /// Works out what would bring the resource to the question's inputs. Changes nothing.
     async fn plan(&self, question: &Question, call: &Call) -> Result<Answer, NoAnswer>;
@@ -71,9 +73,6 @@ pub enum Change {
     Replace { delete_first: bool },
 }
 
-/// What the kind needs to carry out its own plan. It may hold secrets, and is never stored.
-pub type SavedPlan = Arc<dyn Any + Send + Sync>;
-
 #[derive(Clone, Debug)]
 pub struct Answer {
     pub change: Change,
@@ -82,6 +81,8 @@ pub struct Answer {
     pub repairs: Vec<Difference>,
     /// The fields that cannot change in place.
     pub forced_by: Vec<String>,
+    /// The fields whose new value this change would not deliver, each with what to do about that.
+    pub unsent: Vec<(String, String)>,
     /// The outputs after the change.
     pub outputs: Planned,
     /// The outputs and the private state of the resource as it is now, if it exists.
@@ -175,8 +176,14 @@ impl Answer {
         Decision { action, cause, edits, repairs, delete_first }
     }
 
-    /// Returns why the resource may not be imported, if it may not.
-    pub(super) fn import_refusal(&self, question: &Question) -> Option<String> {
+    /// Returns why the change may not be made, if it may not.
+    pub(super) fn refusal(&self, question: &Question, guess: &Decision) -> Option<String> {
+        let is_edited = |field: &str| {
+            guess.edits.iter().any(|it| it.field == field && it.from.is_some() && it.to.is_some())
+        };
+        if let Some((field, advice)) = self.unsent.iter().find(|(field, _)| is_edited(field)) {
+            return Some(format!("the provider would not send the new {field}; {advice}"));
+        }
         let is_lost =
             matches!((&question.start, self.change), (Start::Import(_), Change::Replace { .. }));
         is_lost.then(|| format!(

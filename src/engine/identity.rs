@@ -4,8 +4,8 @@
 use serde_json::Value;
 
 use super::{
+    consult::ACCESS_DIGEST,
     provider::{Editor, Method},
-    resolve::ACCESS_DIGEST,
 };
 use crate::model::{
     Difference, Entry, Fields, fields,

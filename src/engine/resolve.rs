@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::{
+    consult::ACCESS_DIGEST,
     identity,
     provider::{Provider, Providers},
 };
@@ -21,10 +22,6 @@ use crate::{
 
 /// An output that every resource has, and that changes whenever the resource does.
 pub const DIGEST: &str = "digest";
-
-/// The input that has the digest of the record through which a resource is reached. When that
-/// changes, the resource is planned again.
-pub const ACCESS_DIGEST: &str = "access_digest";
 
 /// The predicted outputs of each address that a plan is going to change.
 #[derive(Default)]

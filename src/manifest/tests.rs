@@ -8,7 +8,7 @@ use std::{
 use serde_json::json;
 
 use super::*;
-use crate::{fuzz, model::fields};
+use crate::{fuzz, kinds::provider::ORIGIN_FIELDS, model::fields};
 
 fn read(text: &str) -> Result<Manifest, ManifestErrors> {
     let folder = Folder::at(env!("CARGO_MANIFEST_DIR").as_ref()).unwrap();
@@ -171,6 +171,9 @@ fn any_field_of_any_example_can_come_from_a_variable() {
                 open.extend(table.iter().map(|(key, it)| ([&path[..], &[key]].concat(), it)));
             } else if path.len() > 2
                 && path[2] != "unset"
+                // These choose the schema by which the rest of the record is checked.
+                && (path[0], path[2]) != ("resource", "type")
+                && !(path[0] == "provider" && ORIGIN_FIELDS.contains(&path[2]))
                 && !shown.contains("${{")
                 && !shown.contains("{path}")
             {

@@ -262,7 +262,7 @@ fn operations() -> Vec<Row> {
             .hinted(|c| when(c.focus != Pane::Detail && c.listing.total() > 0, "reconcile")),
         with(scoped("check"), "C", "show what reconcile would do", Console::check)
             .hinted(|c| when(c.listing.total() > 0 && (c.focus == Pane::Reconcile || c.settings.read_only), "check")),
-        with(("explain", "[TYPE]", Takes::Words(&[])), "", "show the attributes of a provider's type", Console::explain),
+        with(("explain", "[TYPE]", Takes::Words(&[])), "", "show a resource type's attributes", Console::explain),
         plain("validate", "", "check the manifest by itself", Console::validate),
         with(("secret", "[set NAME | remove NAME]", Takes::Words(&["list", "set", "remove"])), "", "list, set or remove secrets", Console::secret),
         plain("manifest", "M", "edit the manifest in $EDITOR", Console::edit_manifest).writes()

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     console::state::Console,
-    engine::{Providers, resolve},
+    engine::{Providers, consult::ACCESS_DIGEST, resolve},
     kinds::{route, service},
     model::{Fields, Observation, Record, TargetReport, fields, secret_ref},
     ops,
@@ -32,7 +32,7 @@ impl Table {
         // Hide trueup's internal inputs that are not in the spec, such as the restart counter.
         let own = |mut inputs: Fields| {
             inputs.retain(|name, _| !record.extra.contains_key(name));
-            inputs.remove(resolve::ACCESS_DIGEST);
+            inputs.remove(ACCESS_DIGEST);
             let image = ResolvedImage::in_spec(&inputs).map(|it| it.short_id().into());
             inputs.remove(RESOLVED_IMAGE);
             inputs.extend(image.map(|id| (IMAGE_ID.to_owned(), id)));

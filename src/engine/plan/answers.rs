@@ -1,14 +1,14 @@
 //! Fits the answers of kinds that plan their own changes into a plan. See [`consult`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{PlanError, Planner};
 use crate::{
     engine::{
-        consult::{self, Answer, Question, ResourcePlanner},
+        consult::{self, ACCESS_DIGEST, Answer, Question, ResourcePlanner},
         decision::Cause,
         planned_step::Step,
-        resolve::{self, ACCESS_DIGEST, DIGEST, Resolved},
+        resolve::{self, DIGEST, Resolved},
     },
     model::{Action, Address, Fields, Planned, Record, secret_ref},
 };
@@ -42,10 +42,11 @@ impl<'a> Planner<'a> {
         step.certain = false;
         match self.answers.get(&record.address) {
             Some((question, Ok(answer))) => {
+                let refusal = answer.refusal(question, &guess);
                 step.take(answer.decision(question, guess));
                 step.edits = consult::without_digest(std::mem::take(&mut step.edits));
                 step.forced_by.clone_from(&answer.forced_by);
-                step.problem = answer.import_refusal(question);
+                step.problem = refusal;
                 step.certain = step.unknown.is_empty();
                 step.loses_data = step.action == Action::Replace;
                 return Some(self.outputs(answer, record, resolved));
@@ -108,6 +109,27 @@ impl<'a> Planner<'a> {
                     new: new.clone(),
                     old: old.address.clone(),
                 });
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses to replace a resource without those that depend on it. They would either keep it from
+    /// being deleted, or go with it unnoticed.
+    pub(super) fn refuse_if_dependent_is_left_out(
+        &self,
+        scope: &BTreeSet<Address>,
+    ) -> Result<(), PlanError> {
+        let replaced = self.steps.iter().filter(|it| it.action == Action::Replace && it.certain);
+        let replaced: BTreeSet<_> =
+            replaced.map(|it| &it.address).filter(|it| self.answers.contains_key(it)).collect();
+        for entry in self.state.entries.values().filter(|it| !replaced.is_empty() && !it.external) {
+            if let Some(need) = entry.dependencies.iter().find(|it| replaced.contains(it))
+                && !scope.contains(&entry.address)
+                && self.planner_of(&entry.address).is_some()
+            {
+                let (replaced, dependent) = (need.clone(), entry.address.clone());
+                return Err(PlanError::DependentLeftOut { replaced, dependent });
             }
         }
         Ok(())

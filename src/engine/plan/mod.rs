@@ -1,10 +1,13 @@
 //! The planner: a pure function from records, snapshot and observations to steps.
 
 mod answers;
+mod clean_up;
 mod early_deletes;
+mod renames;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use self::renames::{GivenName, Outgoing, given_name, outgoing};
 use super::{
     consult::{Answers, Mistake, Question},
     decide,
@@ -18,7 +21,7 @@ use super::{
 };
 use crate::{
     model::{
-        Action, Address, Fields, Hash, Observation, Planned, Record, StepStatus, fields,
+        Action, Address, Fields, Observation, Planned, Record, fields,
         limits::{MAX_STACK_BYTES, RECORD_TOO_LARGE, stack_too_large},
         secret_ref,
     },
@@ -53,6 +56,16 @@ pub enum PlanError {
         "{new} would import the resource of {old}; to rename a record, change nothing else in that apply, or run `trueup state forget {old}` first"
     )]
     AlreadyManaged { new: Address, old: Address },
+
+    #[error(
+        "this would replace {replaced}, and {dependent} depends on it; name that too, or name nothing"
+    )]
+    DependentLeftOut { replaced: Address, dependent: Address },
+
+    #[error(
+        "{new} has the same name as {old}, whose delete may then remove both; to rename the record, change nothing else in that apply, or else run `trueup apply {old} --prune` first"
+    )]
+    SameName { new: Address, old: Address },
 
     #[error("{0}.{1}")]
     RecordTooLarge(Address, String),
@@ -94,6 +107,7 @@ pub(super) fn plan_from(
         awaits: BTreeMap::new(),
         predictions: Predictions::new(),
         outgoing: outgoing(state, providers, scope),
+        new_names: BTreeMap::new(),
         leaving: BTreeSet::new(),
         size: 0,
         held: once::held_back(providers, state, scope),
@@ -105,6 +119,8 @@ pub(super) fn plan_from(
         planner.converge(&state.records[address])?;
     }
     planner.refuse_imports_of_managed()?;
+    planner.refuse_namesakes()?;
+    planner.refuse_if_dependent_is_left_out(scope)?;
     planner.clean_up(scope);
     planner.delete_dependents_early();
     let Planner { steps, questions, answers, .. } = planner;
@@ -124,6 +140,8 @@ struct Planner<'a> {
     awaits: BTreeMap<&'a Address, BTreeSet<usize>>,
     predictions: Predictions,
     outgoing: Outgoing<'a>,
+    /// The names of the resources that are created while others are removed.
+    new_names: BTreeMap<GivenName, &'a Address>,
     /// Records that become external and point to a different resource from the one they own.
     leaving: BTreeSet<&'a Address>,
     held: BTreeMap<Address, &'a Address>,
@@ -133,36 +151,6 @@ struct Planner<'a> {
     questions: Vec<Question>,
     /// The addresses in `questions`, and those whose inputs depend on the answers.
     unanswered: BTreeSet<&'a Address>,
-}
-
-/// The addresses whose record was deleted, keyed by kind and resource identity.
-type Outgoing<'a> = BTreeMap<(String, String), Vec<&'a Address>>;
-
-fn identity_key(editor: &dyn Editor, inputs: &Fields) -> String {
-    identity::of(editor, inputs)
-        .unwrap_or_else(|| Hash::of_fields(&identity::defining_inputs(editor, inputs)).to_string())
-}
-
-fn outgoing<'a>(
-    state: &State,
-    providers: &dyn Providers,
-    scope: &'a BTreeSet<Address>,
-) -> Outgoing<'a> {
-    let mut found = Outgoing::new();
-    for address in scope.iter().filter(|address| !state.records.contains_key(address)) {
-        if let Some(editor) = providers.provider(address.kind()).editor()
-            && !editor.gives_access()
-            && let Some(newest) = state.entry(address).filter(|newest| !newest.external)
-            && state.copies(address).count()
-                == 1 + usize::from(newest.status() == Some(StepStatus::Updating))
-        {
-            found
-                .entry((address.kind().to_owned(), identity_key(editor, &newest.inputs)))
-                .or_default()
-                .push(address);
-        }
-    }
-    found
 }
 
 impl<'a> Planner<'a> {
@@ -200,6 +188,8 @@ impl<'a> Planner<'a> {
         if let Some(editor) = provider.editor() {
             if step.action == Action::Create && !self.outgoing.is_empty() {
                 self.find_former(editor, record, &mut step, &resolved.inputs)?;
+                let name = given_name(editor, &resolved.inputs).filter(|_| step.rename.is_none());
+                self.new_names.extend(name.map(|it| (it, address)));
             }
             answered =
                 editor.planner().and_then(|it| self.consult(it, (record, &resolved), &mut step));
@@ -331,105 +321,5 @@ impl<'a> Planner<'a> {
         outputs.extend(editor.into_iter().flat_map(|it| it.predict(&resolved.inputs, &kept)));
         outputs.insert(DIGEST.to_owned(), resolve::digest(&resolved.inputs));
         Some(outputs.into())
-    }
-
-    /// Turns a create into a rename if an address that is being removed has a matching resource.
-    fn find_former(
-        &mut self,
-        editor: &dyn Editor,
-        record: &Record,
-        step: &mut Step,
-        inputs: &Fields,
-    ) -> Result<(), PlanError> {
-        let alike =
-            self.outgoing.get_mut(&(step.address.kind().to_owned(), identity_key(editor, inputs)));
-        let Some(alike) = alike else { return Ok(()) };
-        // Equal inputs do not make two of a provider's resources the same, as with two passwords.
-        if let Some(planner) = editor.planner() {
-            let is_other = |at: &&Address| {
-                let (id, old) = (planner.import_id(inputs), self.state.entry(at));
-                id.is_some()
-                    && old.is_none_or(|old| {
-                        planner.import_id(&old.inputs) != id && planner.id(&old.outputs) != id
-                    })
-            };
-            if !alike.is_empty() && alike.iter().all(is_other) {
-                return Ok(());
-            } else if alike.len() != 1 {
-                return Err(PlanError::UnclearRename(step.address.clone()));
-            }
-        }
-        let former = alike.pop().and_then(|at| self.state.entry(at));
-        let Some(former) = former.filter(|it| !decide::moves(editor, self.state, it, record))
-        else {
-            return Ok(());
-        };
-        step.rename = Some(former.address.clone());
-        step.repairs = decide::repairs(self.state, former);
-        step.certain &= former.step.is_none();
-        Ok(())
-    }
-
-    /// Plans the deletion of addresses without a record, and of old copies, each after its
-    /// dependents.
-    fn clean_up(&mut self, scope: &BTreeSet<Address>) {
-        let state = self.state;
-        let forward: BTreeMap<Address, usize> =
-            self.steps.iter().enumerate().map(|(at, step)| (step.address.clone(), at)).collect();
-        let rename_targets: BTreeMap<Address, usize> = (self.steps.iter().enumerate())
-            .filter_map(|(at, step)| Some((step.rename.clone()?, at)))
-            .collect();
-        let mut deletes = BTreeMap::new();
-        for address in scope.iter().filter(|address| state.family(address).next().is_some()) {
-            let editor = self.providers.provider(address.kind()).editor();
-            let cause = match (editor, state.in_flight(address)) {
-                (Some(editor), Some(open)) => decide::unfinished(editor, state, open, None),
-                (Some(_), _) if state.copies(address).all(|copy| copy.is_kept_on_delete()) => {
-                    Cause::LetGo
-                }
-                _ => Cause::Edit,
-            };
-            let decision = Decision::new(Action::Delete, cause, Vec::new());
-            let mut step = Step::new(address, decision, editor.is_none());
-            let planned = editor.and_then(Editor::planner).zip(state.entry(address));
-            step.resource_type = planned.map(|(planner, entry)| planner.type_name(&entry.inputs));
-            let mut to_delete = state.copies(address).rev().skip(usize::from(
-                state.records.contains_key(address) && state.copies(address).count() > 1,
-            ));
-            step.found = to_delete.all(|copy| !copy.external && copy.is_kept_on_delete())
-                && editor.is_some();
-            if let Some(&successor) = rename_targets.get(address) {
-                (step.cause, step.rename) =
-                    (Cause::LetGo, Some(self.steps[successor].address.clone()));
-                step.after.insert(successor);
-            }
-            if state.records.contains_key(address) {
-                let own = forward.get(address).map(|&at| &self.steps[at]);
-                let leftover = state.copies(address).filter(|copy| copy.step.is_none()).count() > 1
-                    || state.copies(address).rev().skip(1).any(|copy| copy.step.is_some());
-
-                let replaces = own.is_some_and(|own| match own.action {
-                    Action::Replace => !own.delete_first,
-                    Action::Read => self.leaving.contains(address),
-                    action => action == Action::Resume,
-                });
-                if step.delegated || !(leftover || replaces) {
-                    continue;
-                }
-                (step.old_copy, step.cause) = (true, Cause::Edit);
-                step.certain = leftover || own.is_some_and(|own| own.certain);
-                step.after.extend(forward.get(address));
-            }
-            deletes.insert(address, self.steps.len());
-            self.steps.push(step);
-        }
-        for entry in state.entries.values().filter(|_| !deletes.is_empty()) {
-            let dependent = entry.address.root();
-            for &delete in entry.dependencies.iter().filter_map(|need| deletes.get(need)) {
-                self.steps[delete]
-                    .after
-                    .extend(forward.get(&dependent).into_iter().chain(deletes.get(&dependent)));
-            }
-        }
     }
 }

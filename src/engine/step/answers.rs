@@ -62,7 +62,7 @@ impl Runner<'_> {
                     .map_err(|why| StepResult::Failed(why.cause(address)))?
             }
         };
-        match answer.import_refusal(&question) {
+        match answer.refusal(&question, &guess) {
             Some(why) => Err(StepResult::Failed(why)),
             None => Ok((answer.decision(&question, guess), Some(answer))),
         }

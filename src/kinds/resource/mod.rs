@@ -30,8 +30,8 @@ use crate::{
     drivers::tofu::pool::{GRACE, Pool},
     engine::{
         Applied, Call, Editor, Fault, Provider, ReadCapability,
-        consult::{Answer, NoAnswer, Question, ResourcePlanner},
-        resolve::{ACCESS_DIGEST, DIGEST},
+        consult::{ACCESS_DIGEST, Answer, NoAnswer, Question, ResourcePlanner},
+        resolve::DIGEST,
     },
     model::{Address, Entry, FieldFlags, Fields, Observation, fields, quoting::Syntax, secret_ref},
     schema::{Problem, Schema},
@@ -40,6 +40,8 @@ use crate::{
 
 pub const KIND: &str = "resource";
 const ID: &str = "id";
+/// The attributes that commonly hold a resource's name.
+const NAMES: [&str; 3] = ["name", "bucket", "filename"];
 
 pub struct Resource(pub Arc<Pool>);
 
@@ -83,7 +85,7 @@ impl Kind for Resource {
         let outputs = state.entry(address).map(|it| &it.value.outputs);
         let names = outputs
             .into_iter()
-            .flat_map(|it| [it["name"].as_str(), it["filename"].as_str(), id(it)]);
+            .flat_map(|it| NAMES.map(|name| it[name].as_str()).into_iter().chain([id(it)]));
         let name = names.flatten().find(|it| secret_ref::split(it).len() == 1);
         let summary = format!("{kind} {}", name.unwrap_or_default()).trim_end().to_owned();
         Some(KindStatus { summary: Some((summary, None)), ..KindStatus::default() })
@@ -176,6 +178,10 @@ impl ResourcePlanner for Resource {
 
     fn id(&self, outputs: &Fields) -> Option<String> {
         id(outputs).map(str::to_owned)
+    }
+
+    fn given_name(&self, inputs: &Fields) -> Option<String> {
+        NAMES.iter().find_map(|&it| inputs[INPUTS][it].as_str()).map(str::to_owned)
     }
 
     async fn plan(&self, question: &Question, call: &Call) -> Result<Answer, NoAnswer> {

@@ -94,12 +94,13 @@ struct Planning<'a> {
 }
 
 fn unchanged(outputs: model::Planned) -> Answer {
-    let (edits, repairs, forced_by, warnings) = Default::default();
+    let (edits, repairs, forced_by, unsent, warnings) = Default::default();
     Answer {
         change: Change::None,
         edits,
         repairs,
         forced_by,
+        unsent,
         outputs,
         current: None,
         warnings,
@@ -196,13 +197,33 @@ impl Planning<'_> {
         if update.planned.is_legacy && forced_by.len() > 1 {
             forced_by.retain(|it| it != "inputs.id");
         }
-        if update.changes_nothing() {
-            self.described(Change::None, update, outputs)
-        } else if forced_by.is_empty() {
-            self.described(Change::Update, update, outputs)
-        } else {
-            self.replacement(config, outputs, forced_by).await
-        }
+        let change = match update.changes_nothing() {
+            true => Change::None,
+            false if forced_by.is_empty() => Change::Update,
+            false => return self.replacement(config, outputs, forced_by).await,
+        };
+        Ok(Answer { unsent: self.unsent(&update), ..self.described(change, update, outputs)? })
+    }
+
+    /// A provider cannot see that a write-only attribute has changed, because no state has it. By
+    /// convention it sends the value when the attribute of the same name with `_version` changes.
+    fn unsent(&self, update: &Saved) -> Vec<(String, String)> {
+        let all = &self.target.block().attributes;
+        let is_ignored = |name: &str| spec::ignored(self.target.inputs).any(|it| it == name);
+        let one = |name: &String| {
+            let version = format!("{name}_version");
+            let advice = if all.contains_key(&version) {
+                (update.prior.value.get(&version) == update.planned.state.value.get(&version))
+                    .then(|| format!("change {INPUTS}.{version} too"))
+            } else {
+                update
+                    .changes_nothing()
+                    .then(|| "its documentation says what else to change".into())
+            };
+            Some((format!("{INPUTS}.{name}"), advice?))
+        };
+        let write_only = all.iter().filter(|(name, it)| it.write_only && !is_ignored(name));
+        write_only.filter_map(|(name, _)| one(name)).collect()
     }
 
     async fn replacement(

@@ -3,12 +3,13 @@
 
 use std::collections::BTreeMap;
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::Value as Json;
 
 use crate::{
     drivers::tofu::{
         schema::{Attribute, Block, Position},
-        value::Value,
+        value::{Type, Value},
     },
     model::{Difference, Fields, Planned, fields, secret_ref},
     secrets::Mask,
@@ -68,6 +69,50 @@ fn members<'a>(
         .collect()
 }
 
+/// Whether the value has the form of an MD5, SHA-1 or SHA-2 hash, in hex or Base64.
+fn is_hash(value: &Value) -> bool {
+    const BYTES: [usize; 5] = [16, 20, 32, 48, 64];
+    let Value::Text(text) = value else { return false };
+    let is_hex = text.bytes().all(|it| it.is_ascii_hexdigit());
+    BYTES.iter().any(|&bytes| is_hex && text.len() == 2 * bytes)
+        || (text.ends_with('=') && STANDARD.decode(text).is_ok_and(|it| BYTES.contains(&it.len())))
+}
+
+/// Takes the tables that both sides have out of every set. A set has no order, so the rest would
+/// otherwise be compared with tables that have only moved.
+fn drop_shared(of: &Type, from: &mut Json, to: &mut Json) {
+    match (of, from, to) {
+        (Type::Set(inner), Json::Array(from), Json::Array(to))
+            if matches!(**inner, Type::Object(_)) =>
+        {
+            let [old, new] = [&*from, &*to]
+                .map(|side| side.iter().map(|it| (filled_in(it), it.clone())).collect::<Vec<_>>());
+            for (side, own, other) in [(from, &old, &new), (to, &new, &old)] {
+                let rest = own.iter().filter(|(it, _)| !other.iter().any(|(same, _)| same == it));
+                *side = rest.map(|(_, whole)| whole.clone()).collect();
+            }
+        }
+        (Type::List(inner), Json::Array(from), Json::Array(to)) => {
+            from.iter_mut().zip(to).for_each(|(from, to)| drop_shared(inner, from, to));
+        }
+        (Type::Object(all), Json::Object(from), Json::Object(to)) => {
+            for (name, inner) in all {
+                if let Some((from, to)) = from.get_mut(name).zip(to.get_mut(name)) {
+                    drop_shared(inner, from, to);
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Returns a table's members that are not empty. The older SDK mixes up empty and missing ones.
+fn filled_in(table: &Json) -> BTreeMap<String, Json> {
+    let all = table.as_object().into_iter().flatten();
+    let filled = all.filter(|(_, it)| *it != "" && !it.as_array().is_some_and(Vec::is_empty));
+    filled.map(|(name, it)| (name.clone(), it.clone())).collect()
+}
+
 /// Turns lists of tables into tables by index, and drops what is empty, so that a difference names
 /// the one attribute that differs.
 fn flattened(value: Json) -> Option<Json> {
@@ -94,7 +139,22 @@ impl Shown {
     /// refers to it changes.
     pub fn new(mask: &Mask, block: &Block, value: &Value, stored: &Fields) -> Result<Self, String> {
         learn(mask, block, value);
-        members(mask, Position::top(block), value, |key| stored.get(key)).map(Self)
+        let mut all = members(mask, Position::top(block), value, |key| stored.get(key))?;
+        // A hash of a secret would let a reader test guesses of it.
+        let has_secret = |it: &Planned| !secret_ref::within(&it.shown()).is_empty();
+        let mut hashes = (value.members())
+            .filter(|(name, it)| {
+                block.attributes.get(*name).is_some_and(|it| it.computed) && is_hash(it)
+            })
+            .peekable();
+        if hashes.peek().is_some() && all.values().any(has_secret) {
+            for (name, hash) in hashes {
+                let sealed =
+                    mask.sealed_by_schema((name, hash.to_json()), true, stored.get(name))?;
+                all.insert(name.clone(), Planned::Known(sealed));
+            }
+        }
+        Ok(Self(all))
     }
 
     pub fn outputs(&self) -> Fields {
@@ -111,8 +171,14 @@ pub(super) fn field_name(block: &Block, dotted: &str) -> String {
 
 /// Compares two sets of outputs.
 pub(super) fn differences(block: &Block, from: &Fields, to: &Fields) -> Vec<Difference> {
+    let (mut from, mut to) = (from.clone(), to.clone());
+    for (name, attribute) in &block.attributes {
+        if let Some((from, to)) = from.get_mut(name).zip(to.get_mut(name)) {
+            drop_shared(&attribute.of, from, to);
+        }
+    }
     let [from, to]: [Fields; 2] = [from, to].map(|side| {
-        side.iter().filter_map(|(name, it)| Some((name.clone(), flattened(it.clone())?))).collect()
+        side.into_iter().filter_map(|(name, it)| Some((name, flattened(it)?))).collect()
     });
     let named = |Difference { field, from, to }| {
         let was_hidden =
@@ -136,16 +202,29 @@ mod tests {
 
     use super::*;
     use crate::{
-        drivers::tofu::{
-            schema::{
-                Nesting,
-                testing::{attribute, block, nested},
-            },
-            value::Type,
+        drivers::tofu::schema::{
+            Nesting,
+            testing::{attribute, block, nested},
         },
         model::quoting::Syntax,
         secrets::Vault,
     };
+
+    #[test]
+    fn a_difference_in_a_set_names_only_the_tables_that_come_or_go() {
+        let rule = block([
+            ("port", attribute(Type::Number, "required")),
+            ("note", attribute(Type::Text, "optional")),
+        ]);
+        let schema = block([("rule", nested(Nesting::Set, 0, None, rule))]);
+        let from =
+            json!({ "rule": [{ "port": 22 }, { "port": 443, "note": "" }, { "port": 8080 }] });
+        let to = json!({ "rule": [{ "port": 443 }, { "port": 8080 }] });
+        let found = differences(&schema, &fields::of(&from), &fields::of(&to));
+        let [Difference { field, from, to: None }] = &found[..] else { panic!("{found:?}") };
+        assert!(field.starts_with("inputs.rule"), "{field}");
+        assert!(json!(from).to_string().contains("22") && !json!(from).to_string().contains("443"));
+    }
 
     #[test]
     fn a_sensitive_value_is_encrypted_wherever_it_is_and_only_its_change_is_shown() {

@@ -19,12 +19,13 @@ terraform {
 }
 variable "port" {}
 variable "admin" { sensitive = true }
+variable "user" { default = "postgres" }
 locals { host = "127.0.0.1" }
 provider "postgresql" {
   host     = local.host
   port     = var.port
   password = var.admin
-  username = "postgres"
+  username = var.user
   sslmode  = "disable"
 }
 resource "random_password" "app" { length = 20 }
@@ -54,6 +55,10 @@ resource "tls_self_signed_cert" "site" {
   subject { common_name = "shop.test" }
 }
 data "local_file" "given" { filename = "given" }
+resource "local_file" "login" {
+  filename = "login"
+  content  = "app:${random_password.app.result}"
+}
 module "notes" {
   source = "./notes"
   count  = 2
@@ -113,6 +118,9 @@ fn a_state_moves_in_with_an_empty_plan_and_nothing_is_created_again() {
     project.env.insert("TRUEUP_PROVIDER_MIRROR", "nowhere".to_owned());
     let ran = project.run("init --from terraform.tfstate").exits(0);
     ran.says("terraform_data.marker: is built into Terraform");
+    ran.says("`config.username` uses a variable's default");
+    ran.says("local_file.login: `content` is computed from another resource");
+    assert_eq!(ran.out.matches("variable's default").count(), 1);
     let manifest = project.read("trueup.toml").unwrap();
     insta::assert_snapshot!("manifest", manifest.replace(&server.port.to_string(), "PORT"));
     assert!(!(manifest + &project.run("state export").out).contains("m4rk3r"));
@@ -164,6 +172,7 @@ fn alone_a_state_of_aws_moves_in_without_its_configuration() {
     let resources = json!({
         "aws_s3_bucket": { "files": { "bucket": "shop-files", "tags": { "a": "1" } } },
         "aws_s3_object": { "page": { "bucket": "${aws_s3_bucket.files.id}", "key": "index.html", "content": "one" } },
+        "aws_s3_bucket_versioning": { "kept": { "bucket": "${aws_s3_bucket.files.id}", "versioning_configuration": { "status": "Enabled" } } },
         "aws_ssm_parameter": { "flag": { "name": "/shop/flag", "type": "String", "value": "m4rk3r-value" } },
     });
     project.write(
@@ -186,9 +195,10 @@ fn alone_a_state_of_aws_moves_in_without_its_configuration() {
     );
     project.run("apply --yes").exits(0).says("apply: 1 updated");
     assert_providers_agree(&project);
-    assert!(
-        project.read("trueup.toml").unwrap().contains("bucket = \"${{ resource.files.bucket }}\"")
-    );
+    let manifest = project.read("trueup.toml").unwrap();
+    assert!(manifest.contains("bucket = \"${{ resource.files.bucket }}\""), "{manifest}");
+    // The bucket's state has the versioning too, which is for the other resource to set.
+    assert!(!manifest.contains("\nversioning = "), "{manifest}");
 }
 
 #[test]

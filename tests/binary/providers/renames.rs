@@ -57,6 +57,9 @@ fn a_record_that_is_renamed_and_changed_at_once_keeps_its_database() {
         .exits(2)
         .says("resource.b would import the resource of resource.a");
     project.edit_manifest("import = 'shop'", "");
+    project.run("apply --yes --prune").exits(2).says("resource.b has the same name as resource.a");
+    let failing = "name = \"other\", template = \"missing\"";
+    project.edit_manifest("name = \"shop\"", failing);
     project
         .run("apply --yes --prune")
         .exits(1)
@@ -64,6 +67,7 @@ fn a_record_that_is_renamed_and_changed_at_once_keeps_its_database() {
     project.run("reconcile --yes --prune").exits(1);
 
     project.run("state forget a --yes").exits(0);
+    project.edit_manifest(failing, "name = \"shop\"");
     project.edit_manifest("[resource.b]", "[resource.b]\nimport = 'shop'");
     project.run("apply --yes").exits(0);
     assert_eq!(oid(), before);

@@ -52,8 +52,15 @@ fn what_goes_with_a_replaced_database_is_created_again() {
     project
         .run("plan")
         .says("resource.sales (created again if it goes with a dependency that is replaced)");
+    project.run("apply db --yes --prune").exits(2).says("resource.sales depends on it");
     project.run("apply --yes --prune").exits(0).says("2 created");
     assert_settled(&project);
+    project
+        .run("set db inputs.encoding=SQL_ASCII inputs.template=template0 --yes --prune")
+        .exits(0)
+        .says("resource.sales");
+    project.run("refresh --check").exits(0);
+    project.run("apply --yes --prune --reset").exits(0);
 
     // After a create that fails, `import` does not count again.
     project.edit_manifest("template1", "missing");

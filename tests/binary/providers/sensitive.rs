@@ -2,6 +2,7 @@
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
 use super::{LOCAL, RANDOM, assert_settled, local_file, with_postgres};
 use crate::harness::providers::{self, outputs, resource};
@@ -112,7 +113,26 @@ fn a_secret_stays_hidden_as_a_number_and_when_it_is_read_back() {
     project.run("apply --yes").exits(0);
     assert_settled(&project);
     let (word, all) = (project.read("kept").unwrap(), plan + &project.run("state export").out);
-    for secret in ["471108159", &word, &STANDARD.encode(&word)] {
+    let hash = Sha256::digest(&word);
+    let hex = hash.iter().map(|it| format!("{it:02x}")).collect::<Vec<_>>().concat();
+    for secret in ["471108159", &word, &STANDARD.encode(&word), &hex, &STANDARD.encode(hash)] {
         assert!(!all.contains(secret), "{secret}");
     }
+}
+
+#[test]
+#[ignore = "needs OpenTofu's providers and PostgreSQL"]
+fn a_new_write_only_value_is_refused_until_the_provider_would_send_it() {
+    let inputs = json!({ "name": "app", "login": true, "password_wo": "${{ secret.WORD }}", "password_wo_version": "v1" });
+    let (project, server) = with_postgres(&resource("app", "postgresql_role", &inputs));
+    project.write(".env", "WORD=first-m4rk3r");
+    project.run("apply --yes").exits(0);
+    project.write(".env", "WORD=second-m4rk3r");
+    project.run("plan").says("change inputs.password_wo_version too");
+    project.run("apply --yes").exits(1).says("would not send the new inputs.password_wo");
+    server.sql_as("app", "first-m4rk3r", "select").unwrap();
+    project.edit_manifest("v1", "v2");
+    project.run("apply --yes").exits(0);
+    server.sql_as("app", "second-m4rk3r", "select").unwrap();
+    assert_settled(&project);
 }

@@ -8,7 +8,7 @@ use crate::{
         config,
         plugin::{CallError, TypeClient, describe},
         schema::{Attribute, Block, Nesting},
-        value::Value,
+        value::{Type, Value},
     },
     schema::Problem,
 };
@@ -40,6 +40,17 @@ fn is_empty(value: &Json) -> bool {
         || value.as_object().is_some_and(Map::is_empty)
 }
 
+/// Whether a resource of another type may manage the attribute, as with a security group's rules.
+/// If both set it, each would undo what the other does. A schema does not say whether a block is
+/// computed, but a provider deprecates one that has become a type of its own.
+pub fn may_belong_to_another(attribute: &Attribute) -> bool {
+    let is_collection = matches!(attribute.of, Type::List(_) | Type::Set(_));
+    let is_block = attribute.nested.as_ref().is_some_and(|it| it.is_block);
+    attribute.optional
+        && ((attribute.computed && is_collection)
+            || (attribute.deprecated && (attribute.computed || is_block)))
+}
+
 struct Chooser {
     is_legacy: bool,
     is_data_source: bool,
@@ -57,10 +68,9 @@ impl Chooser {
                     .nested
                     .as_ref()
                     .is_some_and(|it| it.is_block && it.nesting != Nesting::Single);
-                let is_own_value = attribute.computed
-                    && (self.is_data_source
-                        || attribute.deprecated
-                        || (is_top && NEVER_WRITTEN.contains(&&**name)));
+                let is_own_value = (attribute.computed
+                    && (self.is_data_source || (is_top && NEVER_WRITTEN.contains(&&**name))))
+                    || (is_top && may_belong_to_another(attribute));
                 let is_chosen = match written {
                     _ if attribute.required => true,
                     _ if is_block && *value.get(name) == attribute.unset() => false,

@@ -35,6 +35,8 @@ pub struct Links {
     /// The secrets that `.env` has, and those that it must get.
     dotenv: Variables,
     pub secrets: Variables,
+    /// The name that each secret value has got.
+    names: BTreeMap<String, String>,
     groups: BTreeMap<String, Group>,
     sensitive: BTreeSet<String>,
 }
@@ -65,6 +67,7 @@ impl Links {
         Self {
             dotenv,
             secrets: Variables::new(),
+            names: BTreeMap::new(),
             groups: BTreeMap::new(),
             sensitive: BTreeSet::new(),
         }
@@ -72,6 +75,10 @@ impl Links {
 
     /// Returns a reference to a secret with this value.
     fn secret(&mut self, address: &Address, key: &str, value: &str) -> String {
+        // One variable often gives several resources the same secret, which must stay one.
+        if let Some(name) = self.names.get(value) {
+            return format!("${{{{ secret.{name} }}}}");
+        }
         let base = format!("{:.60}_{key:.40}", address.name())
             .replace(|c: char| !c.is_ascii_alphanumeric(), "_")
             .to_uppercase();
@@ -84,6 +91,9 @@ impl Links {
                 Some(_) => break,
                 None => drop(self.secrets.insert(name.clone(), value.to_owned())),
             }
+        }
+        if value.len() >= SHORTEST_CONTAINED {
+            self.names.insert(value.to_owned(), name.clone());
         }
         format!("${{{{ secret.{name} }}}}")
     }

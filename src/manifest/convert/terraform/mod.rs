@@ -22,7 +22,7 @@ use serde_json::{Value as Json, json};
 
 use self::{
     links::Links,
-    sources::Sources,
+    sources::{ProviderConfig, Sources},
     state::{Instance, ProviderName},
 };
 use super::Note;
@@ -50,6 +50,20 @@ pub struct Resource {
     pub schema: Arc<Schema>,
     pub value: Value,
     pub inputs: Json,
+}
+
+/// Returns the blocks that a resource has and its inputs lack, which its provider would remove.
+fn blocks_left_out(
+    Resource { instance, schema, value, inputs, .. }: &Resource,
+) -> BTreeSet<String> {
+    let left_out = schema.block.attributes.iter().filter(|&(name, it)| {
+        !instance.is_data_source
+            && !it.computed
+            && inputs::may_belong_to_another(it)
+            && inputs.get(name).is_none()
+            && *value.get(name) != it.unset()
+    });
+    left_out.map(|(name, _)| name.clone()).collect()
 }
 
 /// The manifest that is being written.
@@ -100,15 +114,21 @@ impl Writer {
     ) {
         let advice =
             "add it before you refresh, or the provider may look in another account or server";
-        let (mut config, unconverted) = sources.provider(name).unwrap_or_else(|| {
+        let found = sources.provider(name).unwrap_or_else(|| {
             if !block.attributes.is_empty() {
                 self.note(
                     address,
                     format!("its `config` is in no .tf file of the root module; {advice}"),
                 );
             }
-            (json!({}), Vec::new())
+            ProviderConfig::default()
         });
+        let ProviderConfig { values, unconverted, from_defaults } = found;
+        let mut config = Json::from(values);
+        for field in from_defaults {
+            let advice = "if you applied with `-var` or `-var-file`, correct it before you refresh";
+            self.note(address, format!("`config.{field}` uses a variable's default; {advice}"));
+        }
         for field in unconverted {
             self.note(
                 address,
@@ -140,17 +160,28 @@ impl Writer {
             let lost = "no .tf file has the block, so any `prevent_destroy` or `ignore_changes` is lost; set `protect` and `ignore_changes` yourself";
             self.note(&listed(unread), lost);
         }
+        let mut fixed = BTreeSet::new();
         for (address, resource) in all {
             let Resource { instance, provider, schema, .. } = resource;
             let (inputs, depends_on) = self.links.link(address, resource);
             let declared = sources.resource(&instance.block);
+            let computed =
+                declared.into_iter().flat_map(|it| it.computed_from(&instance.dependencies));
+            let computed = computed.filter(|&name| {
+                inputs.get(name).is_some_and(|it| !it.to_string().contains("${{ resource."))
+            });
+            fixed.extend(computed.map(|name| (&instance.block, format!("`{name}` is"))));
+            if declared.is_none() && !depends_on.is_empty() {
+                fixed.insert((&instance.block, "some inputs may be".to_owned()));
+            }
             let is_settable =
                 |name: &str| schema.block.attributes.get(name).is_some_and(Attribute::is_settable);
             let ignored: BTreeSet<_> = match declared {
                 Some(declared) if declared.ignores_all => {
                     schema.block.attributes.keys().cloned().collect()
                 }
-                declared => declared.map(|it| it.ignored.clone()).unwrap_or_default(),
+                Some(declared) => declared.ignored.clone(),
+                None => blocks_left_out(resource),
             };
             let ignored =
                 ignored.into_iter().filter(|it| it.split('.').next().is_some_and(is_settable));
@@ -170,6 +201,13 @@ impl Writer {
             if instance.is_tainted {
                 self.note(address, "is tainted, so the next apply replaces it");
             }
+        }
+        for (block, what) in fixed {
+            let advice = "the present value is used; write a reference if it must follow changes";
+            self.note(block, format!("{what} computed from another resource, and {advice}"));
+        }
+        if !self.secrets().is_empty() {
+            self.note(&".env", "has the secrets that the manifest refers to; keep it out of git");
         }
     }
 }

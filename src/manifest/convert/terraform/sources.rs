@@ -25,6 +25,8 @@ pub struct Sources {
     pub folder: PathBuf,
     blocks: Vec<Block>,
     context: Context<'static>,
+    /// The same, but without the variables that only have their default.
+    given: Context<'static>,
     resources: BTreeMap<String, Declared>,
     sensitive: Vec<String>,
 }
@@ -41,6 +43,17 @@ pub struct Declared {
     pub ignores_all: bool,
     pub is_protected: bool,
     pub unsupported: BTreeSet<&'static str>,
+    /// The text of each attribute and nested block.
+    texts: Vec<(String, String)>,
+}
+
+/// A provider's configuration. The lists have dotted names.
+#[derive(Default)]
+pub struct ProviderConfig {
+    pub values: Map<String, Json>,
+    /// What is not constant, and is left out.
+    pub unconverted: Vec<String>,
+    pub from_defaults: Vec<String>,
 }
 
 /// A provider's entry in the lock file.
@@ -93,8 +106,37 @@ impl Written {
 }
 
 impl Declared {
+    /// Returns the attributes and blocks that may be computed from one of `dependencies`. Inside a
+    /// module, or through a local, any variable may stand for one.
+    pub fn computed_from<'a>(
+        &'a self,
+        dependencies: &'a BTreeSet<String>,
+    ) -> impl Iterator<Item = &'a String> {
+        let is_named = |text: &str, block: &str| {
+            let own = block.rsplit_once("module.").and_then(|(_, rest)| rest.split_once('.'));
+            text.contains(own.map_or(block, |(_, own)| own))
+        };
+        let is_computed = move |text: &str| {
+            let has_other = || {
+                dependencies
+                    .iter()
+                    .any(|block| !self.texts.iter().any(|(_, it)| is_named(it, block)))
+            };
+            dependencies.iter().any(|block| is_named(text, block))
+                || (["var.", "local.", "module.", "each."].iter().any(|it| text.contains(it))
+                    && has_other())
+        };
+        self.texts.iter().filter(move |(_, text)| is_computed(text)).map(|(name, _)| name)
+    }
+
     fn add(&mut self, body: &Body) {
         self.written.add(body);
+        self.texts.extend(body.attributes().map(|it| (it.key().to_owned(), it.expr().to_string())));
+        self.texts.extend(body.blocks().map(|it| {
+            let name =
+                if it.identifier() == "dynamic" { labels(it) } else { it.identifier().into() };
+            (name, hcl::format::to_string(&it.body).unwrap_or_default())
+        }));
         self.unsupported.extend(
             body.blocks().any(|it| it.identifier() == "provisioner").then_some("provisioner"),
         );
@@ -156,10 +198,12 @@ impl Sources {
             folder: folder.to_owned(),
             blocks,
             context: Context::new(),
+            given: Context::new(),
             resources,
             sensitive,
         };
-        sources.evaluate_variables(&given);
+        sources.given = sources.evaluate_variables(&given, false);
+        sources.context = sources.evaluate_variables(&given, true);
         let inner = modules.iter().map(|(prefix, blocks)| (prefix.as_str(), blocks));
         for (prefix, blocks) in inner.chain([("", &sources.blocks)]) {
             for block in blocks {
@@ -174,15 +218,16 @@ impl Sources {
         sources
     }
 
-    fn evaluate_variables(&mut self, given: &[Body]) {
+    fn evaluate_variables(&mut self, given: &[Body], with_defaults: bool) -> Context<'static> {
         let of = |kind| self.blocks.iter().filter(move |it| it.identifier() == kind);
-        let (mut variables, nothing) = (hcl::Map::new(), Context::new());
+        let (mut variables, nothing, mut context) =
+            (hcl::Map::new(), Context::new(), Context::new());
         for block in of("variable") {
             let name = labels(block);
             let constant = |body, name: &str| attribute(body, name)?.evaluate(&nothing).ok();
             let value = (given.iter().rev().find_map(|body| constant(body, &name)))
                 .or_else(|| env::var(format!("TF_VAR_{name}")).ok().map(hcl::Value::from))
-                .or_else(|| constant(&block.body, "default"));
+                .or_else(|| constant(&block.body, "default").filter(|_| with_defaults));
             let is_sensitive = attribute(&block.body, "sensitive") == Some(&Expression::Bool(true));
             self.sensitive.extend(
                 value
@@ -193,15 +238,15 @@ impl Sources {
             );
             variables.extend(value.map(|value| (name, value)));
         }
-        self.context.declare_var("var", hcl::Value::Object(variables));
+        context.declare_var("var", hcl::Value::Object(variables));
         for _ in 0..MAX_LOCAL_DEPTH {
             let locals = of("locals").flat_map(|it| it.body.attributes());
-            let known = locals.filter_map(|it| {
-                Some((it.key().to_owned(), it.expr().evaluate(&self.context).ok()?))
-            });
+            let known = locals
+                .filter_map(|it| Some((it.key().to_owned(), it.expr().evaluate(&context).ok()?)));
             let known = hcl::Value::Object(known.collect());
-            self.context.declare_var("local", known);
+            context.declare_var("local", known);
         }
+        context
     }
 
     pub fn has_files(&self) -> bool {
@@ -260,45 +305,44 @@ impl Sources {
         required.flat_map(|it| it.body.attributes()).find(is_it).map(hcl::Attribute::key)
     }
 
-    /// Returns a provider's configuration, and the dotted names of what is not constant in it. With
-    /// no block it needs none, but a block in a module or in a file that was not read is unknown.
-    pub fn provider(&self, name: &ProviderName) -> Option<(Json, Vec<String>)> {
+    /// With no block a provider needs no configuration, but a block in a module or in a file that
+    /// was not read is unknown.
+    pub fn provider(&self, name: &ProviderName) -> Option<ProviderConfig> {
         let local = self.required_as(&name.source).or(name.source.rsplit('/').next())?;
         let alias = name.alias.strip_prefix('.').map(Json::from);
         let is_it = |it: &&Block| labels(it) == local && self.constant(&it.body, "alias") == alias;
-        let mut unconverted = Vec::new();
-        let config = match self.providers().find(is_it) {
+        let mut found = ProviderConfig::default();
+        found.values = match self.providers().find(is_it) {
             _ if !name.module.is_empty() => return None,
-            Some(block) => self.config(&block.body, "", &mut unconverted),
+            Some(block) => self.config(&block.body, "", &mut found),
             None if self.has_files() && alias.is_none() => Map::new(),
             None => return None,
         };
-        Some((config.into(), unconverted))
+        Some(found)
     }
 
-    fn config(
-        &self,
-        body: &Body,
-        prefix: &str,
-        unconverted: &mut Vec<String>,
-    ) -> Map<String, Json> {
+    fn config(&self, body: &Body, prefix: &str, found: &mut ProviderConfig) -> Map<String, Json> {
         let mut config = Map::new();
         let own = |name: &&str| !prefix.is_empty() || !["alias", "version"].contains(name);
         for name in body.attributes().map(hcl::Attribute::key).filter(own) {
             match self.constant(body, name) {
                 Some(Json::Null) => {}
-                Some(value) => drop(config.insert(name.to_owned(), value)),
-                None => unconverted.push(format!("{prefix}{name}")),
+                Some(value) => {
+                    config.insert(name.to_owned(), value);
+                    if attribute(body, name).is_some_and(|it| it.evaluate(&self.given).is_err()) {
+                        found.from_defaults.push(format!("{prefix}{name}"));
+                    }
+                }
+                None => found.unconverted.push(format!("{prefix}{name}")),
             }
         }
         for block in body.blocks() {
             let name = block.identifier();
             if name == "dynamic" {
-                unconverted.push(format!("{prefix}{}", labels(block)));
+                found.unconverted.push(format!("{prefix}{}", labels(block)));
                 continue;
             }
-            let inner =
-                Json::from(self.config(&block.body, &format!("{prefix}{name}."), unconverted));
+            let inner = Json::from(self.config(&block.body, &format!("{prefix}{name}."), found));
             let all = match config.remove(name) {
                 None => inner,
                 Some(Json::Array(earlier)) => earlier.into_iter().chain([inner]).collect(),
