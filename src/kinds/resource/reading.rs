@@ -11,6 +11,7 @@ use crate::{
     drivers::tofu::{
         plugin::{State, TypeClient},
         pool::Pool,
+        proposed::proposed,
         value::Value,
     },
     engine::{Applied, Call, consult::NoAnswer},
@@ -72,13 +73,16 @@ async fn resource(
         && secret_ref::all_in(&entry.inputs).is_empty();
     let may_differ =
         now.value != before.value || is_upgraded || is_updating || !entry.problems.is_empty();
-    let drift = if has_inputs && may_differ && !is_tainted {
-        drift(target, client, now, &entry.outputs).await?
-    } else {
-        Vec::new()
-    };
+    let mut found = Vec::new();
+    if has_inputs && !is_tainted {
+        let config = target.config(&[])?;
+        // A server may also have dropped a value at once, so that the state never had it.
+        if may_differ || proposed(target.block(), &now.value, &config) != now.value {
+            found = drift(target, client, (now, config), &entry.outputs).await?;
+        }
+    }
     let problems = is_tainted.then(|| TAINTED_PROBLEM.to_owned()).into_iter().collect();
-    Ok(Observation::Present { drift, outputs, problems, private })
+    Ok(Observation::Present { drift: found, outputs, problems, private })
 }
 
 /// Returns the state that an interrupted update has left if it renamed a resource whose id is its
@@ -98,10 +102,10 @@ fn renamed(before: &State, config: &Value) -> Option<State> {
 async fn drift(
     target: &Target<'_>,
     client: &TypeClient<'_>,
-    now: State,
+    (now, config): (State, Value),
     applied: &Fields,
 ) -> Result<Vec<Difference>, NoAnswer> {
-    let update = Saved::update(client, target.inputs, now, target.config(&[])?).await?;
+    let update = Saved::update(client, target.inputs, now, config).await?;
     if update.changes_nothing() {
         return Ok(Vec::new());
     }
