@@ -86,7 +86,7 @@ fn with_aws(report: &mut Report) {
     trueup(&aws, "apply --yes");
     let open = |project| {
         Screen::open(stacks::command(project, BINARY, "").envs(&aws.env), |it| {
-            it.contains("f000010")
+            it.contains("100 in sync")
         })
         .1
     };
